@@ -1,0 +1,105 @@
+//! A Lua agent. To resume one, its script runs again and gets each earlier result from the journal.
+
+use std::collections::VecDeque;
+
+use serde_json::{Value, json};
+
+use super::request::Setback;
+use super::{Agent, verify, watch};
+use crate::error::At;
+use crate::script::{Answer, Machine};
+use crate::task::conversation::Call;
+use crate::task::event::{Event, Halt, Purpose};
+use crate::task::settings::Script;
+use crate::task::state::Answered;
+use crate::tools::{self, Caller};
+
+const FUNCTIONS: [&str; 5] = ["call", "model", "glob", "log", "now"];
+
+pub async fn run(agent: &Agent, script: &Script) -> Result<String, Halt> {
+    let task = &agent.task;
+    let mut host = Host { agent, earlier: task.answered_so_far()?.into() };
+    let seed = u32::from_str_radix(crate::text::tail(&task.origin.id, 7), 16).unwrap_or_default() as i32;
+    let mut machine = Machine::start(script.clone(), &FUNCTIONS, seed).at("Lua")?;
+    let argument = json!({"input": task.state().script_input.trim_end_matches('\n'), "round": task.state().round});
+    let answer = match machine.call("run", argument, async |name, arguments| host.serve(name, arguments).await).await? {
+        Ok(_) if !host.earlier.is_empty() => return Err(strayed()),
+        Ok(Value::Null) => String::new(),
+        Ok(Value::String(text)) => text,
+        Ok(other) => other.to_string(),
+        Err(error) => {
+            task.record(Event::ScriptRaised { error: error.clone() })?;
+            return Err(Halt::Failed(error));
+        }
+    };
+    agent.checks.verify(task, &answer).await?.map_err(|faults| verify::unverified(&faults))
+}
+
+fn strayed() -> Halt {
+    Halt::Failed(
+        "the script made other calls than in its last run, so it cannot be resumed; --again starts it anew".into(),
+    )
+}
+
+struct Host<'a> {
+    agent: &'a Agent,
+    /// The calls of earlier runs that this one has not reached yet.
+    earlier: VecDeque<Answered>,
+}
+
+impl Host<'_> {
+    async fn serve(&mut self, name: &str, arguments: Vec<Value>) -> Result<Answer, Halt> {
+        let task = &self.agent.task;
+        let (name, arguments) = match (name, &arguments[..]) {
+            ("call", [Value::String(tool)]) => (&**tool, json!({})),
+            ("call", [Value::String(tool), arguments @ Value::Object(_)]) => (&**tool, arguments.clone()),
+            ("glob", [pattern @ Value::String(_)]) => ("glob", json!({"pattern": pattern})),
+            ("model", [Value::String(text)]) if !text.trim().is_empty() => ("eva.model", json!(text)),
+            ("log", [text]) => ("eva.log", text.clone()),
+            ("now", _) => ("eva.now", Value::Null),
+            _ => return Ok(Err(format!("eva.{name} was given the wrong arguments"))),
+        };
+        let call = Call { id: format!("lua_{}", task.state().seq + 1), name: name.into(), arguments };
+        let open = task.state().open_call.as_ref().map(|(_, open)| open.fingerprint());
+        let answered = match self.earlier.pop_front() {
+            Some(earlier) => earlier,
+            None if open.is_some_and(|open| open != call.fingerprint()) => return Err(strayed()),
+            None => {
+                watch::check(task)?;
+                self.perform(&call).await?;
+                task.take_answered().ok_or_else(strayed)?
+            }
+        };
+        if answered.call != call.fingerprint() {
+            return Err(strayed());
+        }
+        let parsed = |text: Value| serde_json::from_str(text.as_str().unwrap_or_default()).unwrap_or_default();
+        Ok(if call.name == "glob" { answered.result.map(parsed) } else { answered.result })
+    }
+
+    /// Leaves the result in the journal, so that the script sees the same now as in a later run.
+    async fn perform(&self, call: &Call) -> Result<(), Halt> {
+        let task = &self.agent.task;
+        let value = match &*call.name {
+            "eva.log" => Value::Null,
+            "eva.now" => json!(std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0),
+            "eva.model" => return self.ask_model(call).await,
+            _ => return tools::answer(task, call, Caller::Script).await.map(drop),
+        };
+        Ok(task.record(Event::ScriptAnswered { call: call.clone(), value })?)
+    }
+
+    async fn ask_model(&self, call: &Call) -> Result<(), Halt> {
+        let task = &self.agent.task;
+        task.record(Event::ScriptPrompted(call.clone()))?;
+        let mut prompt = call.arguments.as_str().unwrap_or_default().to_owned();
+        prompt.extend(task.state().unheard.iter().map(|message| format!("\n\n{}", message.text)));
+        match self.agent.models.answer(task, Purpose::Script, &task.secrets.mask(prompt)).await {
+            Ok(_) => Ok(()),
+            Err(Setback::Overflow) => {
+                Err(Halt::Failed("a prompt of the script is longer than the model's context window".into()))
+            }
+            Err(Setback::Halt(halt)) => Err(halt),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Runs a task: its agent, a watcher beside it, and the wait for another round.
+
+mod context;
+mod lua;
+mod model_loop;
+mod prompt;
+mod request;
+mod verify;
+mod watch;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::error::Result;
+use crate::home::Home;
+use crate::model::catalog;
+use crate::task::event::{Halt, Wait};
+use crate::task::settings::Launch;
+use crate::task::status::Phase;
+use crate::task::{Prepared, Progress, Task, dir, index, mail};
+use request::Models;
+use verify::Checks;
+use watch::Watcher;
+
+pub struct Agent {
+    pub task: Task,
+    models: Models,
+    checks: Checks,
+    watcher: Watcher,
+}
+
+impl Agent {
+    /// Checks all that the caller gave, and only then takes the task on.
+    pub fn open(home: Rc<Home>, launch: &Launch, progress: Progress) -> Result<Self> {
+        let mut prepared = Prepared::new(home.clone(), launch, crate::script::source::load)?;
+        let watcher = Watcher::new(&prepared.dir)?;
+        mail::check(&prepared.dir)?;
+        let checks = Checks::new(&prepared.settings, &launch.dir)?;
+        let models = Models::new(&prepared);
+        prepared.settings.model = models.current().ok().map(|model| model.id.clone()).or(prepared.settings.model);
+        // A Lua agent may never need a model, and neither a stored answer nor a stop does.
+        let origin = prepared.start.origin();
+        let done = prepared.start.state().is_some_and(|state| state.phase == Phase::Done);
+        let stored = done && mail::reply_arrival(&prepared.dir, &home, &origin.id) == mail::Arrival::None;
+        let stopping = prepared.dir.folder.stat(dir::STOP).is_some();
+        if (origin.script.is_none() && !stored && !stopping) || launch.model.is_some() {
+            models.current()?;
+        }
+        Ok(Self { task: Task::accept(prepared, catalog::key_variables(&home), progress)?, models, checks, watcher })
+    }
+
+    /// Says whether there is work, and if so marks the task as running.
+    pub fn start(&self) -> Result<bool> {
+        let task = &self.task;
+        let phase = task.state().phase;
+        let has_work = !phase.rests() || self.is_woken()?;
+        if has_work {
+            task.begin()?
+        } else {
+            task.reconcile()?
+        }
+        // A reply is meant for the end of a round, and an interrupted round has not ended.
+        if has_work && phase != Phase::Running && !self.stop_is_asked() {
+            mail::collect(task, self.takes_replies())?;
+        }
+        Ok(has_work)
+    }
+
+    /// Works until the task ends, or rests for longer than `wait`. `working` is what `start` said.
+    pub async fn run(&self, mut working: bool, wait: Duration) -> Result<()> {
+        loop {
+            if working {
+                let ending = tokio::select! {
+                    biased;
+                    halt = self.watcher.watch(&self.task) => Err(halt),
+                    ending = self.work() => ending,
+                };
+                self.finish(ending).await?;
+            }
+            if !self.task.state().phase.rests() || !self.rest(wait).await? {
+                return Ok(());
+            }
+            working = self.start()?;
+        }
+    }
+
+    async fn work(&self) -> Result<String, Halt> {
+        match &self.task.origin.script {
+            Some(script) => lua::run(self, script).await,
+            None => model_loop::run(self).await,
+        }
+    }
+
+    async fn finish(&self, ending: Result<String, Halt>) -> Result<()> {
+        let stopped = matches!(ending, Err(Halt::Stopped(_)));
+        self.task.finish(ending).await?;
+        if stopped { self.task.dir.borrow().remove(dir::STOP).map(drop) } else { Ok(()) }
+    }
+
+    /// Waits for a reason to go on, and says whether one came.
+    async fn rest(&self, wait: Duration) -> Result<bool> {
+        let deadline = Instant::now() + wait;
+        // A reply that is still being written gets time to be finished, even with no wait.
+        let patience = deadline.max(Instant::now() + watch::WRITERS_TIME);
+        loop {
+            let reply = self.reply_state();
+            if self.stop_is_asked() && self.task.state().phase == Phase::Done && reply == mail::Arrival::None {
+                return self.task.dir.borrow().remove(dir::STOP).map(|_| false);
+            }
+            if self.is_woken()? {
+                return Ok(true);
+            }
+            let left = if reply == mail::Arrival::Unfinished { patience } else { deadline }
+                .saturating_duration_since(Instant::now());
+            if left.is_zero() {
+                return Ok(false);
+            }
+            if let Err(halt) = self.watcher.pause(left, reply == mail::Arrival::Unfinished).await {
+                let waiting = self.task.state().phase == Phase::Waiting;
+                return if waiting { self.finish(Err(halt)).await.map(|()| false) } else { Ok(false) };
+            }
+        }
+    }
+
+    fn stop_is_asked(&self) -> bool {
+        self.task.dir.borrow().folder.stat(dir::STOP).is_some()
+    }
+
+    fn takes_replies(&self) -> bool {
+        !matches!(self.task.state().wait, Some(Wait::Approval(_)))
+    }
+
+    fn reply_state(&self) -> mail::Arrival {
+        let arrival = || mail::reply_arrival(&self.task.dir.borrow(), &self.task.home, &self.task.origin.id);
+        if self.takes_replies() { arrival() } else { mail::Arrival::None }
+    }
+
+    /// Whether a resting task has been given something to do.
+    fn is_woken(&self) -> Result<bool> {
+        let state = self.task.state();
+        let decided = match &state.wait {
+            Some(Wait::Approval(id)) if state.phase == Phase::Waiting => index::verdict(&self.task.home, id)?.is_some(),
+            _ => false,
+        };
+        let more_checks = state.phase == Phase::Done && self.task.settings.check_count() > state.settings.check_count();
+        let stopped = state.phase == Phase::Waiting && self.stop_is_asked();
+        Ok(decided || more_checks || stopped || self.reply_state() == mail::Arrival::Ready)
+    }
+}

@@ -1,0 +1,219 @@
+//! Gets one reply from a model: through the budget, past passing faults, and on to a fallback.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::gate::Usage;
+use crate::model::{BYTES_PER_TOKEN, Completion, Fault, FaultKind, Model, Prompt, Request, ToolSpec, catalog};
+use crate::task::conversation::{Inputs, Text, Turn};
+use crate::task::event::{Event, Halt, Purpose, Rewrite};
+use crate::task::{Prepared, Task};
+
+const FIRST_DELAY: Duration = Duration::from_millis(500);
+const LONGEST_DELAY: Duration = Duration::from_secs(30);
+
+pub enum Setback {
+    /// The prompt was too long, and the journal now has a smaller window.
+    Overflow,
+    Halt(Halt),
+}
+
+impl<T: Into<Halt>> From<T> for Setback {
+    fn from(halt: T) -> Self {
+        Self::Halt(halt.into())
+    }
+}
+
+/// The task's model and then its fallbacks, or why there is none.
+pub struct Models {
+    all: Result<Vec<Model>>,
+    current: Cell<usize>,
+    trimming_named: Cell<bool>,
+}
+
+/// What is asked: the task's own conversation, or a text by itself.
+#[derive(Clone, Copy)]
+enum Question<'a> {
+    Turn(&'a [ToolSpec]),
+    Alone(Purpose, &'a str),
+}
+
+impl Models {
+    pub fn new(Prepared { home, settings, .. }: &Prepared) -> Self {
+        let find = |id: &String| match catalog::find(home, id)? {
+            model if model.price.is_none() && settings.budget().usd.is_some() => {
+                let cure = format!(
+                    "add to config.toml:\n[models.\"{id}\"]\nusd_per_million = {{ input = 3.0, output = 15.0 }}"
+                );
+                Err(Error::usage(format!("a limit in dollars needs a price, and none is known for {id}")).hint(cure))
+            }
+            model => Ok(model),
+        };
+        let named = settings.model_flag.as_deref().or(settings.spec.model.as_deref());
+        let all = catalog::choose(home, named, settings.model.as_deref()).and_then(|first| {
+            [&first].into_iter().chain(home.config.fallback.iter().filter(|id| **id != first)).map(find).collect()
+        });
+        Self { all, current: Cell::new(0), trimming_named: Cell::new(false) }
+    }
+
+    pub fn current(&self) -> Result<&Model> {
+        self.all.as_ref().map(|all| &all[self.current.get()]).map_err(Clone::clone)
+    }
+
+    /// The tokens that the current model takes, if that is known.
+    pub fn window(&self, task: &Task) -> Result<Option<u64>> {
+        let model = self.current()?;
+        let learnt = task.state().window.as_ref().filter(|(id, _)| *id == model.id).map(|(_, tokens)| *tokens);
+        Ok(learnt.into_iter().chain(model.context_tokens).min())
+    }
+
+    /// The estimated tokens of the next turn's request.
+    pub fn turn_tokens(&self, task: &Task, tools: &[ToolSpec]) -> Result<u64> {
+        Ok(self.build(task, Question::Turn(tools))?.1)
+    }
+
+    /// Adds the model's next reply to the conversation.
+    pub async fn take_turn(&self, task: &Task, tools: &[ToolSpec]) -> Result<(), Setback> {
+        self.ask(task, Question::Turn(tools)).await.map(drop)
+    }
+
+    pub async fn answer(&self, task: &Task, purpose: Purpose, text: &str) -> Result<String, Setback> {
+        self.ask(task, Question::Alone(purpose, text)).await
+    }
+
+    async fn ask(&self, task: &Task, question: Question<'_>) -> Result<String, Setback> {
+        let mut retries = Retries::default();
+        loop {
+            let (fault, tokens) = match self.attempt(task, question).await? {
+                Ok(text) => return Ok(text),
+                Err(failed) => failed,
+            };
+            let (model, in_turn) = (self.current()?, matches!(question, Question::Turn(_)));
+            let has_fallback = self.all.as_ref().is_ok_and(|all| self.current.get() + 1 < all.len());
+            match fault.kind {
+                FaultKind::Overflow(stated) => {
+                    // A limit that the prompt seemed to be under means that the estimate was too low.
+                    let tokens = stated.filter(|stated| *stated < tokens).unwrap_or(tokens * 9 / 10);
+                    task.record(Event::WindowMeasured { model: model.id.clone(), tokens })?;
+                    return Err(Setback::Overflow);
+                }
+                FaultKind::RefusedImage if in_turn && task.state().conversation.has_images() => {
+                    task.record(Event::ContextRewritten(Rewrite::Images))?;
+                }
+                FaultKind::RefusedReasoning if in_turn && task.state().conversation.has_reasoning() => {
+                    task.record(Event::ContextRewritten(Rewrite::Reasoning))?;
+                }
+                kind => match retries.next(&fault, has_fallback) {
+                    Some(delay) => {
+                        if in_turn && !std::mem::replace(&mut retries.advised, advice(kind).is_some()) {
+                            advice(kind).map(|advice| task.correct(advice)).transpose()?;
+                        }
+                        tokio::time::sleep(delay).await;
+                    }
+                    None if has_fallback && matches!(kind, FaultKind::Passing | FaultKind::RateLimit) => {
+                        self.current.set(self.current.get() + 1);
+                        task.notice(format!("{} stays unavailable, so {} takes over", model.id, self.current()?.id))?;
+                        retries = Retries::default();
+                    }
+                    None => return Err(Halt::Failed(format!("{}: {fault}", model.id)).into()),
+                },
+            }
+        }
+    }
+
+    /// One request with its records. A fault comes with the request's estimated tokens.
+    async fn attempt(&self, task: &Task, question: Question<'_>) -> Result<Result<String, (Fault, u64)>, Halt> {
+        let (model, (request, tokens)) = (self.current()?, self.build(task, question)?);
+        let (reserved, request_bytes) =
+            (Usage { input_tokens: tokens, ..Usage::default() }.priced(model.price), request.bytes());
+        let spent = (task.state().steps, task.state().usage);
+        let journal = || task.record(Event::ModelRequested { model: model.id.clone(), reserved });
+        let permit = task.gate.admit_model::<Halt>(spent, (reserved, model.price), journal)?;
+        match model.complete(&permit, request, reserved, self.window(task)?).await {
+            Ok(Completion { reply, usage, trimmed_to }) => {
+                let text = task.secrets.mask(&reply.text).into_owned();
+                let purpose = if let Question::Alone(purpose, _) = question { purpose } else { Purpose::Turn };
+                task.record(Event::ModelReplied { purpose, reply, usage, request_bytes })?;
+                if let Some(counted) = trimmed_to.filter(|_| !self.trimming_named.replace(true)) {
+                    let cure = "Give the server a larger context, and set context_tokens in config.toml";
+                    task.notice(format!("the server counted {counted} of about {tokens} tokens: it seems to trim (truncate) the prompt. {cure}"))?;
+                }
+                Ok(Ok(text))
+            }
+            Err(fault) => {
+                task.record(Event::ModelFailed { error: format!("{}: {fault}", model.id), usage: fault.usage })?;
+                match permit.as_ref().filter(|_| fault.kind == FaultKind::OutOfBudget) {
+                    Some(allowance) => Err(allowance.limit.clone().into()),
+                    None => Ok(Err((fault, tokens))),
+                }
+            }
+        }
+    }
+
+    /// The request, and an estimate of its tokens that builds on the provider's last count.
+    fn build(&self, task: &Task, question: Question) -> Result<(Request, u64)> {
+        let (model, state) = (self.current()?, task.state());
+        let (request, measured) = match question {
+            Question::Turn(tools) => {
+                let (system, conversation) = (state.system.as_deref().unwrap_or_default(), &state.conversation);
+                (
+                    model.request(&Prompt {
+                        system,
+                        tools,
+                        turns: &conversation.turns,
+                        rewrites: Some(conversation.rewrites),
+                    }),
+                    state.measured,
+                )
+            }
+            Question::Alone(_, text) => {
+                let turn =
+                    Turn::User(Inputs { texts: vec![Text { text: text.into(), lasting: false }], ..Inputs::default() });
+                (model.request(&Prompt { turns: &[turn], ..Prompt::default() }), None)
+            }
+        };
+        let bytes = request.bytes();
+        let calibrated = measured.map_or(0, |(tokens, then)| match bytes.checked_sub(then) {
+            Some(added) => tokens + added / 3,
+            None => tokens * bytes / then,
+        });
+        Ok((request, calibrated.max(bytes / BYTES_PER_TOKEN)))
+    }
+}
+
+/// The same request would get the same reply again.
+fn advice(kind: FaultKind) -> Option<&'static str> {
+    match kind {
+        FaultKind::OutputLimit => Some(
+            "Your reply hit the output limit and was discarded. Be briefer, or write long text to a file in several calls.",
+        ),
+        FaultKind::Empty => Some("Your reply was empty. Make a tool call, or give your final answer."),
+        _ => None,
+    }
+}
+
+#[derive(Default)]
+struct Retries {
+    made: u32,
+    advised: bool,
+}
+
+impl Retries {
+    /// How long to wait before trying again, if that is worth it.
+    fn next(&mut self, fault: &Fault, has_fallback: bool) -> Option<Duration> {
+        let most = match fault.kind {
+            FaultKind::Empty | FaultKind::OutputLimit => 3,
+            FaultKind::Passing | FaultKind::RateLimit if has_fallback => 3,
+            FaultKind::Passing => 5,
+            FaultKind::RateLimit => 12,
+            _ => 0,
+        };
+        let backoff = (FIRST_DELAY * 2u32.pow(self.made.min(10))).min(LONGEST_DELAY);
+        self.made += 1;
+        // The jitter keeps many agents from coming back at the same moment.
+        let jitter = fastrand::f64() / 4.0;
+        (self.made <= most)
+            .then(|| fault.wait.map_or(backoff.mul_f64(1.0 - jitter), |asked| asked + FIRST_DELAY.mul_f64(jitter)))
+    }
+}

@@ -1,0 +1,78 @@
+//! Runs beside the agent: hears stops and messages, keeps the clock, and keeps `status.json` fresh.
+
+use std::time::Duration;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::Mutex;
+
+use crate::error::{At, Result};
+use crate::gate::Exceeded;
+use crate::task::bell::Bell;
+use crate::task::dir::{STOP, TaskDir};
+use crate::task::event::Halt;
+use crate::task::{Task, mail};
+
+/// How long a message that is still being written can hold up an ending.
+pub const WRITERS_TIME: Duration = Duration::from_secs(10);
+/// Closing a file raises no notice, so one that is being written is polled.
+pub const WRITER_POLL: Duration = Duration::from_millis(2);
+/// Fast steps share one write of the status.
+const STATUS_DELAY: Duration = Duration::from_millis(25);
+
+pub struct Watcher(Mutex<Senses>);
+
+struct Senses {
+    bell: Bell,
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Watcher {
+    pub fn new(dir: &TaskDir) -> Result<Self> {
+        let (interrupt, terminate) =
+            (signal(SignalKind::interrupt()).at("SIGINT")?, signal(SignalKind::terminate()).at("SIGTERM")?);
+        Ok(Self(Senses { bell: Bell::new(&dir.folder)?, interrupt, terminate }.into()))
+    }
+
+    /// Returns only with a reason to end the agent's work at once.
+    pub async fn watch(&self, task: &Task) -> Halt {
+        loop {
+            if let Err(halt) = self.look(task).await {
+                return halt;
+            }
+        }
+    }
+
+    async fn look(&self, task: &Task) -> Result<(), Halt> {
+        let (left, writing) = check(task)?;
+        tokio::select! {
+            paused = self.pause(left, writing) => paused,
+            () = async { task.changed().await; tokio::time::sleep(STATUS_DELAY).await } => Ok(()),
+        }?;
+        Ok(task.publish_status_unless_fresh(STATUS_DELAY)?)
+    }
+
+    /// Sleeps until something may have changed.
+    pub async fn pause(&self, at_most: Duration, writing: bool) -> Result<(), Halt> {
+        let Senses { bell, interrupt, terminate } = &mut *self.0.lock().await;
+        tokio::select! {
+            _ = interrupt.recv() => Err(Halt::Stopped("by SIGINT".into())),
+            _ = terminate.recv() => Err(Halt::Stopped("by SIGTERM".into())),
+            () = bell.rung(if writing { at_most.min(WRITER_POLL) } else { at_most }) => Ok(()),
+        }
+    }
+}
+
+/// Takes in what callers have said. Gives the time that is left, and whether a message is still being written.
+pub fn check(task: &Task) -> Result<(Duration, bool), Halt> {
+    if task.dir.borrow().folder.stat(STOP).is_some() {
+        return Err(Halt::Stopped(format!("by {STOP}")));
+    }
+    let left = task
+        .gate
+        .budget
+        .time
+        .map(|limit| limit.0.checked_sub(task.worked()).ok_or_else(|| Exceeded::time(limit)))
+        .transpose()?;
+    Ok((left.unwrap_or(Duration::MAX), mail::collect(task, false)?))
+}

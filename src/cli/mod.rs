@@ -1,0 +1,115 @@
+//! The command line. Each command parses, calls and prints.
+
+mod approve;
+mod audit;
+mod flags;
+mod log;
+mod ls;
+mod output;
+mod reply;
+mod run;
+mod stop;
+mod wait;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::rc::Rc;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::error::{At, Error, Result};
+use crate::home::Home;
+use flags::TaskFlags;
+
+const EXAMPLES: &str = "Examples:
+  eva run 'Fix the failing test' --done-when 'cargo test'
+  eva --task-dir jobs/report --input 'Sum up yesterday' --max-usd 1
+  tail -n 200 app.log | eva run 'What went wrong?' --policy read-only
+
+Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 waiting, 4 over budget, 5 unverified, 6 busy, 130 stopped";
+
+/// Runs LLM agents when nobody is watching: sandboxed, journalled and steered through plain files.
+#[derive(Parser)]
+#[command(name = "eva", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
+struct Cli {
+    /// Run the task in this directory, or go on with it
+    #[arg(long, value_name = "DIR")]
+    task_dir: Option<PathBuf>,
+    /// Make the directory and its input.txt from this text
+    #[arg(long, value_name = "TEXT", requires = "task_dir", allow_hyphen_values = true)]
+    input: Option<String>,
+    #[command(flatten)]
+    flags: TaskFlags,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a task in a new directory under the home; piped input is added to the prompt
+    Run(Box<run::Arguments>),
+    /// List tasks, oldest first
+    Ls(ls::Arguments),
+    /// Show a task's events
+    Log(log::Arguments),
+    /// Wait for tasks to end, and exit with the first code that is not 0
+    Wait(wait::Arguments),
+    /// Stop a task
+    Stop(stop::Arguments),
+    /// Answer a task's question, steer it while it runs, or start another round
+    Reply(reply::Arguments),
+    /// Approve a request, or list those that wait
+    Approve(approve::Arguments),
+    /// Refuse a request
+    #[command(mut_arg("id", |id| id.required(true)))]
+    Deny(approve::Arguments),
+    /// Check the journals
+    #[command(subcommand)]
+    Audit(audit::Command),
+}
+
+pub fn main() -> ExitCode {
+    // eva starts itself for these, and they need neither a parser nor a home.
+    let mut words = std::env::args_os().skip(1).map(|word| word.into_string().unwrap_or_default());
+    let outcome = match words.next().as_deref() {
+        #[cfg(linux_sandbox)]
+        Some("__warden") => return crate::sandbox::warden_main(),
+        Some("__convert") => return crate::tools::convert::convert_main(&words.next().unwrap_or_default()),
+        Some("__task") => in_runtime(run::detached()),
+        _ => in_runtime(dispatch(Cli::parse())),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        output::say(format_args!("eva: {error}"));
+        error.exit_code()
+    }))
+}
+
+fn in_runtime(command: impl Future<Output = Result<u8>>) -> Result<u8> {
+    if let Some(level) = std::env::var("EVA_LOG").ok().and_then(|level| level.parse::<tracing::Level>().ok()) {
+        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().at("runtime")?;
+    let outcome = runtime.block_on(command);
+    // A look-up of a name cannot be cancelled, and must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn dispatch(cli: Cli) -> Result<u8> {
+    if cli.command.is_none() && cli.task_dir.is_none() {
+        return Err(Error::usage(format!("no task was given\n\n{}", Cli::command().render_help())));
+    }
+    let home = Rc::new(Home::open()?);
+    match cli.command {
+        None => run::task_dir(home, &cli.task_dir.unwrap_or_default(), cli.input, cli.flags).await,
+        Some(Command::Run(arguments)) => run::prompt(home, *arguments).await,
+        Some(Command::Ls(arguments)) => ls::run(&home, arguments),
+        Some(Command::Log(arguments)) => log::run(&home, arguments),
+        Some(Command::Wait(arguments)) => wait::run(&home, arguments).await,
+        Some(Command::Stop(arguments)) => stop::run(&home, arguments).await,
+        Some(Command::Reply(arguments)) => reply::run(&home, arguments).await,
+        Some(Command::Approve(arguments)) => approve::run(&home, arguments, true).await,
+        Some(Command::Deny(arguments)) => approve::run(&home, arguments, false).await,
+        Some(Command::Audit(command)) => audit::run(&home, command),
+    }
+}

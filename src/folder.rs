@@ -1,0 +1,173 @@
+//! A handle on a directory whose contents an agent may control.
+//!
+//! Every operation names one entry, follows no link and blocks on no FIFO. Confining links to the
+//! directory would not do: a link inside a workspace can lead to its `.git/hooks`.
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, Stat, mkdirat, openat, renameat, statat, unlinkat};
+use rustix::io::Errno;
+
+use crate::text::optional;
+
+const CAREFUL: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+/// Passing through a directory needs no right to list it, where the system can say so.
+#[cfg(target_os = "linux")]
+const THROUGH: OFlags = OFlags::PATH;
+#[cfg(not(target_os = "linux"))]
+const THROUGH: OFlags = OFlags::RDONLY;
+
+pub struct Folder(File);
+
+impl Folder {
+    /// Opens an absolute path that has no links in it.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Self::walk(path, false)
+    }
+
+    /// As `open`, making what is missing.
+    pub fn create(path: &Path) -> io::Result<Self> {
+        Self::walk(path, true)
+    }
+
+    fn walk(path: &Path, create: bool) -> io::Result<Self> {
+        let mut here: Option<OwnedFd> = None;
+        let mut names = path.iter().peekable();
+        while let Some(name) = names.next() {
+            let parent = here.as_ref().map_or(CWD, AsFd::as_fd);
+            let flags = CAREFUL | OFlags::DIRECTORY | if names.peek().is_some() { THROUGH } else { OFlags::RDONLY };
+            let mut opened = openat(parent, name, flags, Mode::empty());
+            if create && matches!(opened, Err(Errno::NOENT)) {
+                match mkdirat(parent, name, Mode::from_raw_mode(0o777)) {
+                    Ok(()) | Err(Errno::EXIST) => opened = openat(parent, name, flags, Mode::empty()),
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            here = Some(opened?);
+        }
+        here.map(|fd| Self(fd.into())).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    pub fn handle(&self) -> &File {
+        &self.0
+    }
+
+    pub fn read(&self, name: impl AsRef<OsStr>) -> io::Result<File> {
+        self.regular(name.as_ref(), OFlags::RDONLY)
+    }
+
+    pub fn append(&self, name: &str) -> io::Result<File> {
+        self.regular(name.as_ref(), OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE)
+    }
+
+    fn regular(&self, name: &OsStr, flags: OFlags) -> io::Result<File> {
+        let file = match openat(self, name, flags | CAREFUL, Mode::from_raw_mode(0o666)) {
+            Err(Errno::LOOP) => return Err(io::Error::other("is a symbolic link, which eva does not follow here")),
+            opened => File::from(opened?),
+        };
+        match file.metadata()?.file_type() {
+            kind if kind.is_file() => Ok(file),
+            kind if kind.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+            _ => Err(io::Error::other("is not a regular file")),
+        }
+    }
+
+    /// Puts `bytes` in place of the entry, all or nothing. `like` gives its mode and owner.
+    pub fn replace(&self, name: impl AsRef<OsStr>, bytes: &[u8], like: Option<&fs::Metadata>) -> io::Result<File> {
+        let draft = format!(".eva-{:016x}.tmp", fastrand::u64(..));
+        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::EXCL | CAREFUL;
+        let mut file = File::from(openat(self, &draft, flags, Mode::from_raw_mode(0o666))?);
+        let mut fill = || {
+            if let Some(like) = like {
+                // Only root may give a file away; for others it stays theirs, as with any editor.
+                let _ = fchown(&file, Some(like.uid()), Some(like.gid()));
+                file.set_permissions(like.permissions())?;
+            }
+            file.write_all(bytes)?;
+            self.rename(&draft, name.as_ref())
+        };
+        fill().inspect_err(|_| drop(self.remove(&draft)))?;
+        Ok(file)
+    }
+
+    pub fn rename(&self, from: &str, to: impl AsRef<OsStr>) -> io::Result<()> {
+        Ok(renameat(self, from, self, to.as_ref())?)
+    }
+
+    /// Removes a file, and says whether there was one.
+    pub fn remove(&self, name: &str) -> io::Result<bool> {
+        Ok(optional(unlinkat(self, name, AtFlags::empty()).map_err(Into::into))?.is_some())
+    }
+
+    pub fn stat(&self, name: &str) -> Option<Stat> {
+        statat(self, name, AtFlags::SYMLINK_NOFOLLOW).ok()
+    }
+}
+
+impl AsFd for Folder {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Where a path leads, whether or not its end exists.
+pub struct Resolved {
+    pub path: PathBuf,
+    /// The symbolic links on the way, each with what it says.
+    pub links: Vec<(PathBuf, PathBuf)>,
+}
+
+/// Follows the links of an absolute path.
+pub fn resolve(path: &Path) -> Resolved {
+    const MOST_LINKS: usize = 40;
+    let parts = |path: &Path| path.components().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
+    let (mut here, mut links, mut ahead) = (PathBuf::from("/"), Vec::new(), VecDeque::from(parts(path)));
+    while let Some(part) = ahead.pop_front() {
+        match part.components().next() {
+            Some(Component::ParentDir) => drop(here.pop()),
+            Some(Component::CurDir) => {}
+            _ => {
+                here.push(part);
+                if let Some(target) = fs::read_link(&here).ok().filter(|_| links.len() < MOST_LINKS) {
+                    parts(&target).into_iter().rev().for_each(|part| ahead.push_front(part));
+                    links.push((here.clone(), target));
+                    here.pop();
+                }
+            }
+        }
+    }
+    Resolved { path: here, links }
+}
+
+/// The link-free absolute form of a path that may start at the current directory.
+pub fn absolute(path: &Path) -> io::Result<PathBuf> {
+    let path = resolve(&std::path::absolute(path)?).path;
+    // Paths are journalled as JSON strings.
+    path.to_str().is_some().then_some(path).ok_or(io::Error::other("the path is not UTF-8; rename it"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::symlink;
+
+    #[test]
+    fn links_are_resolved_but_never_opened() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = absolute(scratch.path()).unwrap();
+        Folder::create(&root.join("real/deep")).unwrap().replace("file", b"x", None).unwrap();
+        symlink("real/deep", root.join("link")).unwrap();
+        symlink("loop", root.join("loop")).unwrap();
+        assert_eq!(resolve(&root.join("link/../new/file")).path, root.join("real/new/file"));
+        assert_eq!(resolve(&root.join("loop")).path, root.join("loop"));
+        assert!(Folder::open(&root.join("real/deep")).unwrap().read("file").is_ok());
+        assert!(Folder::open(&root.join("link")).is_err());
+        assert!(Folder::open(&root).unwrap().read("loop").is_err());
+    }
+}

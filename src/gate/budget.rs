@@ -1,0 +1,213 @@
+//! Limits on steps, time, tokens and money.
+
+use std::ops::AddAssign;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::home::config::Price;
+use crate::units::Span;
+
+/// No provider takes a request for fewer output tokens.
+const SMALLEST_REPLY: u64 = 16;
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Budget {
+    pub steps: Option<u64>,
+    pub time: Option<Span>,
+    pub tokens: Option<u64>,
+    pub usd: Option<Dollars>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Dollars(pub f64);
+
+impl TryFrom<f64> for Dollars {
+    type Error = &'static str;
+
+    fn try_from(amount: f64) -> Result<Self, Self::Error> {
+        (0.0..f64::INFINITY).contains(&amount).then_some(Self(amount)).ok_or("an amount of dollars must be 0 or more")
+    }
+}
+
+impl std::str::FromStr for Dollars {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.trim_start_matches('$').parse::<f64>().map_err(|_| "write dollars like 1.50")?.try_into()
+    }
+}
+
+/// Tokens and what they cost. The cached ones are part of the input.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub cache_read_tokens: u64,
+    pub cache_write_tokens: u64,
+    pub usd: f64,
+}
+
+impl Usage {
+    pub fn tokens(&self) -> u64 {
+        self.input_tokens.saturating_add(self.output_tokens)
+    }
+
+    pub fn priced(self, price: Option<Price>) -> Self {
+        let Some(price) = price else { return self };
+        let long = price.long.filter(|long| self.input_tokens > long.above);
+        let fresh = self.input_tokens.saturating_sub(self.cache_read_tokens.saturating_add(self.cache_write_tokens));
+        let input = fresh as f64 * price.input
+            + self.cache_read_tokens as f64 * price.cache_read.unwrap_or(price.input)
+            + self.cache_write_tokens as f64 * price.cache_write.unwrap_or(price.input);
+        let output = self.output_tokens as f64 * price.output;
+        Self { usd: long.map_or(input + output, |long| input * long.input + output * long.output) / 1e6, ..self }
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
+        self.cache_read_tokens = self.cache_read_tokens.saturating_add(more.cache_read_tokens);
+        self.cache_write_tokens = self.cache_write_tokens.saturating_add(more.cache_write_tokens);
+        self.usd += more.usd;
+    }
+}
+
+/// A limit that was reached, in words that name the flag that raises it.
+#[derive(Debug, Clone)]
+pub struct Exceeded(pub String);
+
+impl Exceeded {
+    fn new(limit: impl std::fmt::Display, flag: &str) -> Self {
+        Self(format!("the budget of {limit} is used up; run again with a higher {flag} to go on"))
+    }
+
+    pub fn time(limit: Span) -> Self {
+        Self::new(format_args!("{limit} of time"), "--timeout")
+    }
+}
+
+/// How long a reply may be, and the limit that a longer one would pass.
+pub struct Allowance {
+    pub output_tokens: u64,
+    pub limit: Exceeded,
+}
+
+impl Budget {
+    /// Fills in what is unset from `other`.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            steps: self.steps.or(other.steps),
+            time: self.time.or(other.time),
+            tokens: self.tokens.or(other.tokens),
+            usd: self.usd.or(other.usd),
+        }
+    }
+
+    /// The stricter of each limit.
+    pub fn min(self, other: Self) -> Self {
+        fn least<T: PartialOrd>(a: Option<T>, b: Option<T>) -> Option<T> {
+            if a.is_none() || (b.is_some() && b < a) { b } else { a }
+        }
+        Self {
+            steps: least(self.steps, other.steps),
+            time: least(self.time, other.time),
+            tokens: least(self.tokens, other.tokens),
+            usd: least(self.usd, other.usd),
+        }
+    }
+
+    /// The limits that are set here and differ from `before`.
+    pub fn changed_from(self, before: Self) -> Self {
+        Self {
+            steps: self.steps.filter(|_| self.steps != before.steps),
+            time: self.time.filter(|_| self.time != before.time),
+            tokens: self.tokens.filter(|_| self.tokens != before.tokens),
+            usd: self.usd.filter(|_| self.usd != before.usd),
+        }
+    }
+
+    /// The limits that `other` sets too.
+    pub fn within_keys_of(self, other: Self) -> Self {
+        Self {
+            steps: other.steps.and(self.steps),
+            time: other.time.and(self.time),
+            tokens: other.tokens.and(self.tokens),
+            usd: other.usd.and(self.usd),
+        }
+    }
+
+    /// A limit on money makes the other defaults needless.
+    pub fn with_defaults(self) -> Self {
+        let hour = Span(Duration::from_secs(3600));
+        let defaults = Self { steps: Some(200), time: Some(hour), tokens: Some(20_000_000), usd: None };
+        if self.usd.is_some() { self } else { self.or(defaults) }
+    }
+
+    /// Reserves a request's input on top of what is spent. `None` when nothing limits the reply.
+    pub fn allow(
+        &self,
+        steps: u64,
+        spent: Usage,
+        input: Usage,
+        price: Option<Price>,
+    ) -> Result<Option<Allowance>, Exceeded> {
+        if let Some(most) = self.steps.filter(|most| steps >= *most) {
+            return Err(Exceeded::new(format_args!("{most} steps"), "--max-steps"));
+        }
+        let by_tokens = self.tokens.map(|most| Allowance {
+            output_tokens: most.saturating_sub(spent.tokens().saturating_add(input.tokens())),
+            limit: Exceeded::new(format_args!("{most} tokens"), "--max-tokens"),
+        });
+        let by_money = self.usd.map(|Dollars(most)| {
+            let per_token = Usage { output_tokens: 1, ..input }.priced(price).usd - input.usd;
+            // With free output the quotient is infinite, and the cast saturates.
+            let output_tokens = ((most - spent.usd - input.usd) / per_token) as u64;
+            Allowance { output_tokens, limit: Exceeded::new(format_args!("${most}"), "--max-usd") }
+        });
+        match by_tokens.into_iter().chain(by_money).min_by_key(|allowance| allowance.output_tokens) {
+            Some(allowance) if allowance.output_tokens < SMALLEST_REPLY => Err(allowance.limit),
+            allowance => Ok(allowance),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn price(text: &str) -> Option<Price> {
+        Some(toml::from_str(text).unwrap())
+    }
+
+    #[test]
+    fn cached_tokens_and_long_prompts_have_their_own_prices() {
+        let price = price(
+            "input = 4\noutput = 20\ncache_read = 1\ncache_write = 5\nlong = {above = 5000000, input = 2, output = 1.5}",
+        );
+        let million = |input: u64| Usage {
+            input_tokens: input * 1_000_000,
+            output_tokens: 1_000_000,
+            cache_read_tokens: 2_000_000,
+            cache_write_tokens: 1_000_000,
+            usd: 0.0,
+        };
+        assert_eq!(million(4).priced(price).usd, 4.0 + 2.0 + 5.0 + 20.0);
+        assert_eq!(million(6).priced(price).usd, (12.0 + 2.0 + 5.0) * 2.0 + 30.0);
+    }
+
+    #[test]
+    fn a_reply_may_use_only_what_is_left() {
+        let price = price("input = 1000\noutput = 2000");
+        let input = Usage { input_tokens: 500, ..Usage::default() }.priced(price);
+        let budget = Budget { usd: Some(Dollars(1.501)), tokens: Some(10_000), ..Budget::default() };
+        assert_eq!(budget.allow(0, input, input, price).unwrap().unwrap().output_tokens, 250);
+        let tight = Budget { tokens: Some(1010), ..budget };
+        assert!(tight.allow(0, input, input, price).err().unwrap().0.contains("--max-tokens"));
+    }
+}

@@ -1,0 +1,77 @@
+//! The gate's sandbox: started for the first command, and replaced when it is spent.
+
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+
+use tokio::sync::Mutex;
+
+use super::{Gate, Permit, Refusal, Run};
+use crate::sandbox::{Finished, Level, Plan, Sandbox};
+
+#[derive(Default)]
+pub(super) struct Commands {
+    sandbox: Mutex<Option<(Sandbox, Rc<Plan>)>>,
+    level: Cell<Option<Level>>,
+    /// Whether a command could be writing the caller's files just now.
+    may_forge: Cell<bool>,
+}
+
+impl Gate {
+    /// Has a sandbox ready, and gives its level with any notes from the one that it replaces.
+    pub async fn prepare_sandbox(&self) -> Result<(Level, Vec<String>), Refusal> {
+        let plan = self.plan()?;
+        let mut slot = self.commands.sandbox.lock().await;
+        let mut notes = Vec::new();
+        if let Some((spent, _)) = slot.take_if(|(sandbox, built)| sandbox.is_spent() || !Rc::ptr_eq(built, &plan)) {
+            notes.extend(
+                spent
+                    .has_background()
+                    .then(|| "the sandbox was restarted, which ended its background processes".into()),
+            );
+            notes.extend(spent.end().await);
+        }
+        if let Some((sandbox, _)) = &*slot {
+            return Ok((sandbox.level(), notes));
+        }
+        // Only what exists can be mounted or given a rule.
+        for folder in plan.view.writable().filter(|path| path.extension().is_none() && !path.exists()) {
+            let _ = crate::folder::Folder::create(folder);
+        }
+        let sandbox = Sandbox::start(Plan::clone(&plan)).await.map_err(|error| {
+            let cure = "`[sandbox] level = \"off\"` in a policy in eva's home runs them without one";
+            Refusal::Denied(format!("commands need a sandbox, and none could be made here ({error}). {cure}."))
+        })?;
+        let level = slot.insert((sandbox, plan)).0.level();
+        self.commands.level.set(Some(level));
+        Ok((level, notes))
+    }
+
+    /// Runs a command in the prepared sandbox.
+    pub async fn run(&self, permit: Permit<Run>) -> io::Result<Finished> {
+        let mut slot = self.commands.sandbox.lock().await;
+        let (sandbox, _) = slot.as_mut().ok_or_else(|| io::Error::other("the sandbox has ended"))?;
+        self.commands.may_forge.set(self.exposes_task_dir());
+        let finished = sandbox.run(&permit.0.0).await;
+        self.commands.may_forge.set(self.exposes_task_dir() && sandbox.has_background());
+        finished
+    }
+
+    /// Ends every process of the task. The next command gets a fresh sandbox.
+    pub async fn end_sandbox(&self) -> Vec<String> {
+        let Some((sandbox, _)) = self.commands.sandbox.lock().await.take() else { return Vec::new() };
+        let notes = sandbox.end().await;
+        self.commands.may_forge.set(false);
+        notes
+    }
+
+    /// Whether commands can write the task's directory: it lies in a writable folder, and no mount protects it.
+    pub fn exposes_task_dir(&self) -> bool {
+        self.commands.level.get() == Some(Level::Landlock) && self.plan().is_ok_and(|plan| !plan.reserved.is_empty())
+    }
+
+    /// While this holds, a message in the task's directory may be the agent's own.
+    pub fn may_forge(&self) -> bool {
+        self.commands.may_forge.get()
+    }
+}

@@ -1,0 +1,189 @@
+//! The kinds of effect: how each is checked, and what its permit can do.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use url::Url;
+
+use super::{Gate, Permit, Refusal};
+use crate::folder::{Folder, resolve};
+use crate::home::expand;
+use crate::sandbox::{Access, Command, git};
+
+pub trait Effect: Sized {
+    /// Whether it can change anything, so that its intent must be on the disk first.
+    const LASTING: bool = true;
+
+    /// Gives the effect as it will really happen, or the reason why it may not.
+    fn check(self, _: &Gate) -> Result<Self, Refusal> {
+        Ok(self)
+    }
+}
+
+/// A call that touches only the task's own journal.
+pub struct Internal;
+
+impl Effect for Internal {
+    const LASTING: bool = false;
+}
+
+/// What a command may reach is the sandbox's to enforce.
+pub struct Run(pub Command);
+
+impl Effect for Run {}
+
+pub struct ReadFile(pub PathBuf);
+
+impl Effect for ReadFile {
+    const LASTING: bool = false;
+
+    fn check(self, gate: &Gate) -> Result<Self, Refusal> {
+        let path = gate.locate(&self.0)?;
+        match gate.access(&path)? {
+            Access::None => Err(gate.out_of_reach(&path, "read")),
+            _ => Ok(Self(path)),
+        }
+    }
+}
+
+impl Permit<ReadFile> {
+    pub fn path(&self) -> &Path {
+        &self.0.0
+    }
+
+    pub fn open(&self) -> io::Result<File> {
+        let (folder, name) = split(&self.0.0)?;
+        Folder::open(folder)?.read(name)
+    }
+
+    /// The names in a folder, with `/` after those of folders.
+    pub fn list(&self) -> io::Result<Vec<String>> {
+        let entries = rustix::fs::Dir::read_from(Folder::open(&self.0.0)?)?.flatten();
+        let slash = |entry: &rustix::fs::DirEntry| if entry.file_type().is_dir() { "/" } else { "" };
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.file_name().to_string_lossy().into_owned() + slash(&entry)).collect();
+        names.retain(|name| !matches!(name.trim_end_matches('/'), "." | ".."));
+        names.sort();
+        Ok(names)
+    }
+}
+
+pub struct WriteFile(pub PathBuf);
+
+impl Effect for WriteFile {
+    fn check(self, gate: &Gate) -> Result<Self, Refusal> {
+        let path = gate.locate(&self.0)?;
+        let plan = gate.plan()?;
+        let mut in_git = path.iter().skip_while(|name| !name.eq_ignore_ascii_case(".git"));
+        let run_by_git = path.ends_with(".git")
+            || in_git.any(|name| git::SENSITIVE.iter().any(|sensitive| name.eq_ignore_ascii_case(sensitive)));
+        match plan.view.access(&path) {
+            Access::Write if !run_by_git => Ok(Self(path)),
+            _ if plan.view.is_exposed(&path) || gate.place.task_dirs.iter().any(|dir| path.starts_with(dir)) => {
+                let what = "the task's own files and checks, its policy, and git's hooks and config";
+                Err(Refusal::Denied(format!("{} is protected, as are {what}. Leave it as it is.", path.display())))
+            }
+            _ => Err(gate.out_of_reach(&path, "write")),
+        }
+    }
+}
+
+impl Permit<WriteFile> {
+    pub fn path(&self) -> &Path {
+        &self.0.0
+    }
+
+    pub fn open(&self) -> io::Result<File> {
+        Permit(ReadFile(self.0.0.clone())).open()
+    }
+
+    /// Replaces the whole file at once. `like` gives its mode and owner.
+    pub fn replace(&self, bytes: &[u8], like: Option<&Metadata>) -> io::Result<()> {
+        let (folder, name) = split(&self.0.0)?;
+        Folder::create(folder)?.replace(name, bytes, like).map(drop)
+    }
+}
+
+fn split(path: &Path) -> io::Result<(&Path, &std::ffi::OsStr)> {
+    path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory.into())
+}
+
+pub struct Reach(pub Url);
+
+impl Effect for Reach {
+    fn check(self, gate: &Gate) -> Result<Self, Refusal> {
+        gate.check_host(&self.0)?;
+        Ok(self)
+    }
+}
+
+impl Permit<Reach> {
+    /// The checked addresses of the permitted URL or of one that it redirects to. A connection must
+    /// use these, as a second look-up could answer otherwise.
+    pub async fn addresses(&self, gate: &Gate, url: &Url) -> Result<io::Result<Vec<SocketAddr>>, Refusal> {
+        let (host, port) = gate.check_host(url)?;
+        let found: Vec<_> = match tokio::net::lookup_host(format!("{host}:{port}")).await {
+            Ok(found) => found.collect(),
+            Err(error) => return Ok(Err(error)),
+        };
+        let (allowed, private): (Vec<_>, Vec<SocketAddr>) =
+            found.iter().partition(|at| gate.chain().allows_address(at.ip(), port));
+        match private.first().filter(|_| allowed.is_empty()) {
+            Some(address) => {
+                Err(needs_line(format!("{host} is at the private address {address}"), "network", "allow", address))
+            }
+            None => Ok(Ok(allowed)),
+        }
+    }
+}
+
+fn needs_line(reason: String, section: &str, key: &str, value: impl std::fmt::Display) -> Refusal {
+    let line = format!("`[{section}] {key} = [{}]`", serde_json::Value::from(value.to_string()));
+    Refusal::Denied(format!("{reason}. The policy would need {line}. Do without it, or use `ask` with `grant`."))
+}
+
+impl Gate {
+    /// Where a tool's path really leads.
+    pub fn locate(&self, path: &Path) -> Result<PathBuf, Refusal> {
+        let plan = self.plan()?;
+        let given =
+            path.strip_prefix("$TMPDIR").map_or_else(|_| expand(path, &self.home.user), |rest| plan.scratch.join(rest));
+        let path = resolve(&self.place.workspace.join(given)).path;
+        // Commands know the private folder as /tmp. Where something real stands under the same first
+        // name, the path means that instead, and a write must not seem to have reached it.
+        let private = path.strip_prefix("/tmp").ok().filter(|rest| {
+            let real = rest.iter().next().is_some_and(|first| Path::new("/tmp").join(first).is_dir());
+            plan.view.access(&path) == Access::None && (plan.scratch.join(rest).is_file() || !(real || path.is_file()))
+        });
+        Ok(private.map(|rest| resolve(&plan.scratch.join(rest)).path).unwrap_or(path))
+    }
+
+    /// The real path that a grant would open, unless no task may have it.
+    pub fn grantable(&self, path: &Path) -> Result<PathBuf, Refusal> {
+        match resolve(&self.place.workspace.join(expand(path, &self.home.user))).path {
+            path if path.starts_with(&self.home.path) || path.starts_with("/proc") => {
+                Err(Refusal::Denied(format!("{} is closed to every task. Do without it.", path.display())))
+            }
+            path => Ok(path),
+        }
+    }
+
+    fn out_of_reach(&self, path: &Path, verb: &str) -> Refusal {
+        let reason = format!("{} is outside what this task may {verb}", path.display());
+        self.grantable(path).map_or_else(|closed| closed, |path| needs_line(reason, "files", verb, path.display()))
+    }
+
+    fn check_host<'a>(&self, url: &'a Url) -> Result<(&'a str, u16), Refusal> {
+        let place =
+            url.host_str().zip(url.port_or_known_default()).filter(|_| matches!(url.scheme(), "http" | "https"));
+        let (host, port) = place
+            .ok_or_else(|| Refusal::Denied(format!("{url} is not an http or https address. Use `read` for files.")))?;
+        let entry = url.port().map_or(host.into(), |port| format!("{host}:{port}"));
+        match self.chain().allows_host(host, port) {
+            true => Ok((host, port)),
+            false => Err(needs_line(format!("{entry} is not an allowed host"), "network", "allow", &entry)),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The one way to an effect: policy and budget, then the journal, then the sandbox.
+//!
+//! Every effect takes a [`Permit`], and only this module can make one.
+
+mod budget;
+mod chain;
+mod commands;
+mod effects;
+mod hosts;
+mod policy;
+mod reach;
+mod secrets;
+
+use std::cell::{OnceCell, Ref, RefCell};
+use std::ops::Deref;
+use std::rc::Rc;
+
+use tempfile::TempDir;
+
+use crate::error::{At, Error, Result};
+use crate::home::Home;
+use crate::home::config::Price;
+use crate::sandbox::{Access, Plan};
+pub use budget::{Allowance, Budget, Dollars, Exceeded, Usage};
+pub use chain::{Chain, Grant, Verdict};
+pub use effects::{Effect, Internal, Reach, ReadFile, Run, WriteFile};
+pub use policy::Policy;
+pub use reach::Place;
+pub use secrets::Secrets;
+
+pub const CAPABILITIES: [&str; 4] = ["read", "write", "run", "network"];
+/// Each tool with its capabilities. Denying a capability closes every tool that has it.
+pub const TOOLS: [(&str, &[&str]); 7] = [
+    ("shell", &["run", "read"]),
+    ("read", &["read"]),
+    ("write", &["write"]),
+    ("edit", &["read", "write"]),
+    ("fetch", &["network"]),
+    ("ask", &[]),
+    ("memory", &[]),
+];
+
+/// Proof that an effect was allowed, and that its intent is in the journal.
+pub struct Permit<T>(T);
+
+impl<T> Deref for Permit<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+pub enum Refusal {
+    /// The reason, and what would allow the call.
+    Denied(String),
+    /// A person must approve the call first.
+    Ask,
+    Fault(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Fault(error)
+    }
+}
+
+/// A call as the gate sees it.
+pub struct Request<'a> {
+    /// The tool or capability by which the policy judges it.
+    pub tool: &'a str,
+    pub approved: bool,
+    /// Writes the intent to the journal, and to the disk if given `true`.
+    pub journal: &'a dyn Fn(bool) -> Result<()>,
+}
+
+pub struct Gate {
+    home: Rc<Home>,
+    place: Place,
+    chain: RefCell<Chain>,
+    pub budget: Budget,
+    /// Made at the first effect, which keeps them off the path to the first request.
+    plan: RefCell<Option<Rc<Plan>>>,
+    scratch: OnceCell<TempDir>,
+    commands: commands::Commands,
+}
+
+impl Gate {
+    pub fn new(home: Rc<Home>, place: Place, chain: Chain, budget: Budget) -> Self {
+        let (plan, scratch, commands) = Default::default();
+        Self { home, place, chain: chain.into(), budget, plan, scratch, commands }
+    }
+
+    pub fn chain(&self) -> Ref<'_, Chain> {
+        self.chain.borrow()
+    }
+
+    /// Whether a call of this tool could be allowed at all.
+    pub fn offers(&self, tool: &str) -> bool {
+        let futile = matches!(tool, "write" | "edit") && !self.chain().writes_anywhere();
+        !futile && !matches!(self.chain().judge(tool), Verdict::Deny(_))
+    }
+
+    pub fn admit<E: Effect>(&self, request: Request, effect: E) -> Result<Permit<E>, Refusal> {
+        self.admit_by(&self.chain(), request, effect)
+    }
+
+    /// Admits a task's check. Its judges are the policies that bind whoever set it, not the agent.
+    pub fn admit_check(&self, judges: &Chain, request: Request, check: Run) -> Result<Permit<Run>, Refusal> {
+        self.admit_by(judges, request, check)
+    }
+
+    fn admit_by<E: Effect>(&self, judges: &Chain, request: Request, effect: E) -> Result<Permit<E>, Refusal> {
+        let asks = judges.consult(request.tool)?;
+        let effect = effect.check(self)?;
+        if asks && !request.approved {
+            return Err(Refusal::Ask);
+        }
+        (request.journal)(E::LASTING)?;
+        Ok(Permit(effect))
+    }
+
+    /// Admits a request to a model, whose input is reserved on top of what is spent.
+    pub fn admit_model<E: From<Exceeded> + From<Error>>(
+        &self,
+        (steps, spent): (u64, Usage),
+        (input, price): (Usage, Option<Price>),
+        journal: impl FnOnce() -> Result<()>,
+    ) -> Result<Permit<Option<Allowance>>, E> {
+        let allowance = self.budget.allow(steps, spent, input, price)?;
+        journal()?;
+        Ok(Permit(allowance))
+    }
+
+    /// Adds what a person has approved. It holds for commands from their next sandbox on.
+    pub fn grant(&self, grants: &[Grant]) {
+        grants.iter().for_each(|grant| self.chain.borrow_mut().grant(grant));
+        self.plan.take();
+    }
+
+    pub fn access(&self, path: &std::path::Path) -> Result<Access> {
+        Ok(self.plan()?.view.access(path))
+    }
+
+    fn plan(&self) -> Result<Rc<Plan>> {
+        if let Some(plan) = self.plan.borrow().clone() {
+            return Ok(plan);
+        }
+        let scratch = match self.scratch.get() {
+            Some(scratch) => scratch,
+            None => {
+                let parent = crate::folder::resolve(&std::env::temp_dir()).path;
+                let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+                let made =
+                    tempfile::Builder::new().prefix("eva-").permissions(private).tempdir_in(&parent).at(parent)?;
+                self.scratch.get_or_init(|| made)
+            }
+        };
+        let plan = Rc::new(reach::plan(&self.chain(), &self.place, scratch.path(), &self.home));
+        Ok(self.plan.borrow_mut().insert(plan).clone())
+    }
+}

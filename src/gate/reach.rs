@@ -1,0 +1,145 @@
+//! Turns a chain of policies and a task's place into the plan that the file tools and the sandbox enforce.
+
+use std::path::{Path, PathBuf};
+
+use super::Chain;
+use crate::folder::{Resolved, resolve};
+use crate::home::Home;
+use crate::sandbox::git::Repository;
+use crate::sandbox::{Access, Level, Plan, View, system};
+
+const DEFAULT_PROCESSES: u64 = 2048;
+const DEFAULT_MEMORY: u64 = 8 << 30;
+
+/// Where a task works, and what there it must leave alone.
+pub struct Place {
+    pub workspace: PathBuf,
+    /// The task's directory and its ancestors', which it may read.
+    pub task_dirs: Vec<PathBuf>,
+    pub protected: Vec<PathBuf>,
+    /// The files in those directories through which their callers speak.
+    pub reserved: Vec<PathBuf>,
+    /// The variables that hold the providers' keys, which no policy can pass to a command.
+    pub keys: Vec<String>,
+}
+
+pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
+    let repository = Repository::around(&place.workspace, &home.user);
+    let mut view = granted(chain, place, repository.as_ref(), home);
+    close_evas_own(&mut view, place, home);
+    view.set(scratch, Access::Write);
+
+    let sources = chain.0.iter().flat_map(|policy| policy.sources.clone());
+    let of_git = repository.iter().flat_map(|repository| repository.protected(&home.user));
+    let mut protected = Vec::new();
+    for Resolved { path, links } in
+        place.protected.iter().cloned().chain(sources).chain(of_git).map(|path| resolve(&path))
+    {
+        protected.extend(links.into_iter().map(|(link, _)| link));
+        view.cap(&path, Access::Read);
+        protected.push(path);
+    }
+    protected.retain(|path| view.is_exposed(path));
+    protected.sort();
+    protected.dedup();
+
+    let sandboxes = || chain.rules().map(|rules| &rules.sandbox);
+    // A link that names no level takes its launcher's, but cannot be enforced with no sandbox at all.
+    let weakest = if sandboxes().all(|sandbox| sandbox.level.is_some()) { Level::Off } else { Level::Landlock };
+    Plan {
+        level: sandboxes().filter_map(|sandbox| sandbox.level).max().unwrap_or(Level::Auto).max(weakest),
+        workspace: place.workspace.clone(),
+        scratch: scratch.into(),
+        env: system::environment(home, scratch, |name| chain.passes(name) && !place.keys.iter().any(|key| key == name)),
+        reserved: place.reserved.iter().filter(|path| view.is_exposed(path)).cloned().collect(),
+        protected,
+        view,
+        sweep: true,
+        processes: narrowest(sandboxes().map(|sandbox| sandbox.processes), DEFAULT_PROCESSES),
+        memory: narrowest(sandboxes().map(|sandbox| sandbox.memory.map(|size| size.0)), DEFAULT_MEMORY),
+        landlock_abi: home.env.get("EVA_TEST_LANDLOCK_ABI").and_then(|version| version.parse().ok()),
+    }
+}
+
+/// The launcher's limit or the default, which later links can only lower.
+fn narrowest(mut limits: impl Iterator<Item = Option<u64>>, default: u64) -> u64 {
+    let first = limits.next().flatten().unwrap_or(default);
+    limits.flatten().fold(first, u64::min)
+}
+
+/// What every link allows.
+fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, home: &Home) -> View {
+    let writable = chain.rules().flat_map(|rules| &rules.files.write).map(|path| resolve(path).path);
+    let plantable: Vec<_> = writable.chain([place.workspace.clone()]).collect();
+    // An earlier task could have planted a link to make this one's grant lead anywhere.
+    let grant = |view: &mut View, path: &Path, access| {
+        let Resolved { path, links } = resolve(path);
+        let planted = links.iter().any(|(link, _)| plantable.iter().any(|root| link.starts_with(root)));
+        if !planted || (access == Access::Read && path.starts_with(&place.workspace)) {
+            view.grant(&path, access);
+            view.links.extend(links);
+        }
+    };
+    let mut common = View::default();
+    for path in
+        system::readable(home).iter().filter(|path| path.canonicalize().is_ok_and(|real| !home.user.starts_with(real)))
+    {
+        grant(&mut common, path, Access::Read);
+    }
+    system::private().iter().for_each(|path| common.cap(path, Access::None));
+    // Under /opt or /usr, the user's home would otherwise count as part of the system.
+    if common.inherited(&home.user) > Access::None {
+        common.set(&home.user, Access::None);
+    }
+    common.grant(&place.workspace, Access::Read);
+    for path in repository.iter().flat_map(|repository| [&repository.top, &repository.common]) {
+        common.grant(path, Access::Read);
+    }
+    let cargo_root = repository.and_then(|repository| cargo_root(&place.workspace, &repository.top));
+    let link = |rules: &super::policy::Rules| {
+        let mut view = common.clone();
+        rules.files.read.iter().for_each(|path| grant(&mut view, path, Access::Read));
+        rules.files.write.iter().for_each(|path| grant(&mut view, path, Access::Write));
+        if view.access(&place.workspace) == Access::Write {
+            repository.inspect(|repository| view.grant(&repository.common, Access::Write));
+            let built = cargo_root.iter().flat_map(|root| [root.join("target"), root.join("Cargo.lock")]);
+            built.for_each(|path| grant(&mut view, &path, Access::Write));
+        }
+        view
+    };
+    let mut view = chain.rules().map(link).reduce(View::intersection).unwrap_or_default();
+    if !chain.writes_anywhere() {
+        view.cap("/".as_ref(), Access::Read);
+    }
+    view
+}
+
+/// A member of a cargo workspace builds into the folder of the workspace's root.
+fn cargo_root<'a>(workspace: &'a Path, top: &Path) -> Option<&'a Path> {
+    let is_root = |folder: &&Path| {
+        std::fs::read_to_string(folder.join("Cargo.toml")).is_ok_and(|text| text.contains("[workspace"))
+    };
+    let mut above = workspace.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
+    above.find(is_root).filter(|_| workspace.join("Cargo.toml").exists())
+}
+
+/// Hides the home and makes task directories read-only, sparing a workspace that lies inside them.
+fn close_evas_own(view: &mut View, place: &Place, home: &Home) {
+    let inside = view.boundaries().map(|(path, _)| path).filter(|path| path.starts_with(&place.workspace));
+    let workspace: Vec<_> =
+        inside.chain([&*place.workspace]).map(|path| (path.to_owned(), view.access(path))).collect();
+    let read_only = |view: &mut View, dir: &PathBuf| {
+        view.cap(dir, Access::Read);
+        view.set(dir, Access::Read);
+    };
+    let (around, others): (Vec<_>, Vec<_>) = place.task_dirs.iter().partition(|dir| place.workspace.starts_with(dir));
+    view.cap(&home.path, Access::None);
+    around.into_iter().for_each(|dir| read_only(view, dir));
+    workspace
+        .iter()
+        .filter(|(path, _)| !path.starts_with(&home.path) || place.workspace.starts_with(&home.path))
+        .for_each(|(path, access)| view.set(path, *access));
+    others.into_iter().for_each(|dir| read_only(view, dir));
+    // Through a file tool, /proc would show eva's own memory and keys. Commands get a /proc from the sandbox.
+    view.cap("/proc".as_ref(), Access::None);
+}

@@ -1,0 +1,56 @@
+//! Keeps the values of keys out of results and records.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use crate::home::Env;
+
+/// Shorter values are placeholders such as `ollama`, and masking them would mangle ordinary text.
+const SHORTEST: usize = 12;
+const SECRET_ENDINGS: [&str; 4] = ["KEY", "TOKEN", "SECRET", "PASSWORD"];
+
+/// Each secret's value, with the mask that stands for it. The longest comes first, as one may hold another.
+#[derive(Default)]
+pub struct Secrets(Vec<(String, String)>);
+
+impl Secrets {
+    /// Takes the variables in `keys`, and those that are named like a secret unless `shown` accepts them.
+    pub fn new(env: &Env, keys: &[String], shown: impl Fn(&str) -> bool) -> Self {
+        let secret = |name: &str, value: &str| {
+            let named_so = SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending)) && !value.starts_with('/');
+            keys.iter().any(|key| key == name) || (named_so && !shown(name))
+        };
+        let found = env.iter().filter(|(name, value)| value.trim().len() >= SHORTEST && secret(name, value));
+        let mut secrets: Vec<_> =
+            found.map(|(name, value)| (value.trim().to_owned(), format!("[masked {name}]"))).collect();
+        secrets.sort_by_key(|(value, _)| std::cmp::Reverse(value.len()));
+        Self(secrets)
+    }
+
+    pub fn mask<'a>(&self, text: impl Into<Cow<'a, str>>) -> Cow<'a, str> {
+        let replace = |text: Cow<'a, str>, (value, mask): &(String, String)| match text.contains(value) {
+            true => text.replace(value, mask).into(),
+            false => text,
+        };
+        self.0.iter().fold(text.into(), replace)
+    }
+
+    /// Masks the strings of a JSON text. `None` when it holds no secret.
+    pub fn mask_json(&self, json: &str) -> Option<String> {
+        let mut masked = None::<String>;
+        for (value, mask) in &self.0 {
+            let quoted = Value::from(value.as_str()).to_string();
+            let (escaped, text) = (&quoted[1..quoted.len() - 1], masked.as_deref().unwrap_or(json));
+            if text.contains(escaped) {
+                masked = Some(text.replace(escaped, mask));
+            }
+        }
+        masked
+    }
+
+    /// A mask that is in the text, and so stands where a real value was.
+    pub fn mask_in(&self, text: &str) -> Option<&str> {
+        self.0.iter().map(|(_, mask)| mask.as_str()).find(|mask| text.contains(mask))
+    }
+}

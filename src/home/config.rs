@@ -1,0 +1,107 @@
+//! `config.toml`. The shipped table of providers and models has the same form.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::error::{At, Result};
+use crate::text;
+use crate::units::Span;
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub model: Option<String>,
+    pub fallback: Vec<String>,
+    pub stall_timeout: Span,
+    pub providers: BTreeMap<String, ProviderConfig>,
+    pub models: BTreeMap<String, ModelConfig>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            model: None,
+            fallback: Vec::new(),
+            stall_timeout: Span(Duration::from_secs(120)),
+            providers: BTreeMap::new(),
+            models: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Wire {
+    Chat,
+    Responses,
+    Messages,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProviderConfig {
+    pub wire: Option<Wire>,
+    pub base_url: Option<String>,
+    /// The variable that holds the key.
+    pub key: Option<String>,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelConfig {
+    pub context_tokens: Option<u64>,
+    pub max_output_tokens: Option<u64>,
+    pub usd_per_million: Option<Price>,
+    /// Fields that join every request, such as a reasoning effort.
+    #[serde(default)]
+    pub extra: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    pub input: f64,
+    pub output: f64,
+    pub cache_read: Option<f64>,
+    pub cache_write: Option<f64>,
+    pub long: Option<LongPrompt>,
+}
+
+/// What the prices are multiplied by once a prompt is longer than `above` tokens.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LongPrompt {
+    pub above: u64,
+    pub input: f64,
+    pub output: f64,
+}
+
+impl Config {
+    pub fn load(file: &Path) -> Result<Self> {
+        let Some(text) = text::read_optional(file).input_at(file)? else { return Ok(Self::default()) };
+        let config: Self = toml::from_str(&text).input_at(file)?;
+        config.check().input_at(file)?;
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if self.stall_timeout.0.is_zero() {
+            return Err("stall_timeout must be more than 0".into());
+        }
+        for (name, model) in &self.models {
+            let prices =
+                model.usd_per_million.iter().flat_map(|p| [Some(p.input), Some(p.output), p.cache_read, p.cache_write]);
+            if prices.flatten().any(|price| !(0.0..f64::INFINITY).contains(&price)) {
+                return Err(format!("models.\"{name}\": a price must be 0 or more"));
+            }
+            if !name.contains('/') {
+                return Err(format!("models.\"{name}\": write the name as PROVIDER/NAME"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! The environment, filled up from the home's `env` file.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use crate::error::{At, Result};
+use crate::text;
+
+/// The file's values stay in this table, so no child process inherits them by accident.
+#[derive(Default)]
+pub struct Env(BTreeMap<String, String>);
+
+impl Env {
+    pub fn load(file: &Path) -> Result<Self> {
+        let mut variables = parse(&text::read_optional(file).input_at(file)?.unwrap_or_default()).input_at(file)?;
+        let set = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        variables.extend(set.filter(|(_, value)| !value.is_empty()));
+        Ok(Self(variables))
+    }
+
+    /// An empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+}
+
+/// Values are literal, as a key may hold a `$`. An error never quotes the line, which may hold a key.
+fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let lines = (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+    let variable = |line: &str| {
+        let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
+        let (name, value) = (name.trim(), value.trim());
+        let value = match value.chars().next() {
+            Some(quote @ ('"' | '\'')) => value[1..].rsplit_once(quote)?.0,
+            _ => value.split(" #").next()?.trim_end(),
+        };
+        let plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        plain.then(|| (name.to_owned(), value.to_owned()))
+    };
+    lines.map(|(number, line)| variable(line).ok_or(format!("line {number} is not of the form NAME=value"))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn lines_read_as_people_write_them() {
+        let read = super::parse("# keys\nexport A=\"x y\" # note\n\n B = a$b#c # note\nC='='").unwrap();
+        assert_eq!(read.values().collect::<Vec<_>>(), ["x y", "a$b#c", "="]);
+        assert_eq!(super::parse("A=1\nsk-secret").unwrap_err(), "line 2 is not of the form NAME=value");
+    }
+}

@@ -1,0 +1,56 @@
+//! The home: the one place, besides the command line, that gives authority.
+
+pub mod config;
+pub mod database;
+mod env;
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{At, Error, Result};
+use crate::folder::absolute;
+pub use config::Config;
+pub use env::Env;
+
+pub struct Home {
+    pub path: PathBuf,
+    /// The home of the user, as opposed to eva's.
+    pub user: PathBuf,
+    pub env: Env,
+    pub config: Config,
+}
+
+impl Home {
+    /// Opens `$EVA_HOME` or `~/.eva`, making it on first use.
+    pub fn open() -> Result<Self> {
+        let user = std::env::home_dir().ok_or_else(|| Error::usage("this user has no home").hint("set HOME"))?;
+        let named = std::env::var_os("EVA_HOME").filter(|path| !path.is_empty());
+        let path = named.map_or_else(|| user.join(".eva"), |path| expand(path.as_ref(), &user));
+        let path = absolute(&path).input_at(&path)?;
+        let (env, config) = (Env::load(&path.join("env"))?, Config::load(&path.join("config.toml"))?);
+        let home = Self { user: absolute(&user).input_at(&user)?, path, env, config };
+        home.folder("journal")?;
+        Ok(home)
+    }
+
+    /// A private folder in the home, made if it is missing.
+    pub fn folder(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = self.path.join(name);
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).at(&path)?;
+        Ok(path)
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.path.join("journal/home.jsonl")
+    }
+
+    pub fn task_journal(&self, id: &str) -> PathBuf {
+        self.path.join(format!("journal/{id}.jsonl"))
+    }
+}
+
+/// Replaces a leading `~` with the user's home.
+pub fn expand(path: &Path, user: &Path) -> PathBuf {
+    path.strip_prefix("~").map_or_else(|_| path.into(), |rest| user.join(rest))
+}

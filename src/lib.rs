@@ -1,0 +1,24 @@
+//! eva runs LLM agents when nobody is watching. Each group of modules depends only on those below it.
+
+pub mod cli;
+
+pub mod agent;
+
+pub mod script;
+pub mod tools;
+
+pub mod model;
+
+pub mod task;
+
+pub mod gate;
+
+pub mod journal;
+pub mod sandbox;
+
+pub mod home;
+
+pub mod error;
+pub mod folder;
+pub mod text;
+pub mod units;

@@ -1,0 +1,106 @@
+//! The process that stays outside the sandbox, and outlives both it and the agent.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::ExitCode;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+
+use super::channel::{self, Report};
+use super::guard::{Guard, Moment};
+use super::sweep::Sweep;
+use super::{checked, doing, holder, landlock, processes, supervisor};
+use crate::sandbox::{Level, Plan};
+
+/// The whole life of `eva __warden`, whose standard input is a socket to the agent.
+pub fn warden_main() -> ExitCode {
+    let stdin = io::stdin();
+    let agent = stdin.as_fd();
+    let Ok(Some((plan, _))) = channel::receive::<Plan>(agent) else { return ExitCode::FAILURE };
+    let last = keep(agent, &plan).map_or_else(|error| Report::Failed(error.to_string()), Report::Ended);
+    channel::send(agent, &last, &[]).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn keep(agent: BorrowedFd, plan: &Plan) -> io::Result<Vec<String>> {
+    // A session of its own has no terminal, and hears no Ctrl-C meant for the agent.
+    process::setsid()?;
+    close_inherited();
+    process::set_child_subreaper(Some(process::getpid()))?;
+    if plan.level == Level::Namespaces {
+        enter_user_namespace().map_err(doing("namespaces are refused"))?;
+    }
+    let (began, mut guard, sweep) = (Moment::now(), Guard::new(plan)?, Sweep::new(plan));
+    let (from_holder, to_warden) = channel::pair()?;
+    // SAFETY: this process has one thread, so the child may do whatever the parent could.
+    let Some(holder) = Pid::from_raw(checked(unsafe { libc::fork() })? as i32) else {
+        drop(from_holder);
+        std::process::exit(holder::hold(agent, to_warden, plan, guard));
+    };
+    drop(to_warden);
+    let listener = channel::receive::<()>(&from_holder).ok().flatten().and_then(|(_, mut fds)| fds.pop());
+    let idle = drop_capabilities().and_then(|()| watch(agent, holder, listener, plan)).unwrap_or(false);
+    processes::kill_descendants();
+    if is_set(agent, PollFlags::HUP) {
+        let _ = std::fs::remove_dir_all(&plan.scratch);
+    }
+    // What follows handles paths that commands controlled, so it gets no more reach than they had.
+    let _ = landlock::restrict(plan);
+    let mut notes = guard.restore(plan, Some(began).filter(|_| !idle));
+    notes.extend(sweep.map(|sweep| sweep.run(plan)).unwrap_or_default());
+    notes.truncate(100);
+    Ok(notes)
+}
+
+/// Serves the holder until it or the agent ends. Says whether it ended by itself with nothing running.
+fn watch(agent: BorrowedFd, holder: Pid, listener: Option<OwnedFd>, plan: &Plan) -> io::Result<bool> {
+    let exit = process::pidfd_open(holder, PidfdFlags::empty())?;
+    let mut fds = vec![PollFd::new(&agent, PollFlags::RDHUP), PollFd::new(&exit, PollFlags::IN)];
+    fds.extend(listener.as_ref().map(|listener| PollFd::new(listener, PollFlags::IN)));
+    // Without a pid namespace a command can stop the holder, and that raises no event here.
+    let tick = Some(Timespec { tv_sec: 1, tv_nsec: 0 }).filter(|_| plan.level == Level::Landlock);
+    while fds[..2].iter().all(|fd| fd.revents().is_empty()) {
+        if rustix::io::retry_on_intr(|| poll(&mut fds, tick.as_ref()))? == 0 {
+            process::pidfd_send_signal(&exit, Signal::CONT)?;
+        }
+        if let Some(listener) = listener.as_ref().filter(|_| fds[2].revents().contains(PollFlags::IN)) {
+            supervisor::serve(listener.as_fd(), plan);
+        }
+    }
+    let grace = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+    if poll(&mut fds[1..2], Some(&grace))? == 0 {
+        process::pidfd_send_signal(&exit, Signal::KILL)?;
+    }
+    let status = process::waitpid(Some(holder), WaitOptions::empty())?;
+    Ok(status.is_some_and(|(_, status)| status.exit_status() == Some(holder::IDLE)))
+}
+
+fn is_set(socket: BorrowedFd, flag: PollFlags) -> bool {
+    let mut fds = [PollFd::new(&socket, flag)];
+    poll(&mut fds, Some(&Timespec::default())).is_ok() && fds[0].revents().contains(flag)
+}
+
+/// The user keeps their own ids, and the next child is the first process of a new pid namespace.
+fn enter_user_namespace() -> io::Result<()> {
+    let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
+    // SAFETY: the descriptor table is not among what is unshared.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWPID) }?;
+    std::fs::write("/proc/self/setgroups", "deny")?;
+    std::fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
+    std::fs::write("/proc/self/gid_map", format!("{group} {group} 1"))
+}
+
+/// Whoever started eva may have left descriptors open, and no rule applies to an open descriptor.
+fn close_inherited() {
+    // SAFETY: nothing in this process owns a descriptor above the standard three yet. Every kernel
+    // that either level runs on has this call.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// With `no_new_privs`, not even root gets a capability back by running a program.
+pub(super) fn drop_capabilities() -> io::Result<()> {
+    let none = CapabilitySet::empty();
+    thread::set_no_new_privs(true)?;
+    Ok(thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?)
+}

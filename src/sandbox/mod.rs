@@ -1,0 +1,171 @@
+//! Runs an agent's commands where they can reach only what a [`View`] grants.
+//!
+//! On Linux the agent starts a *warden*, which forks a *holder*. The holder confines itself and
+//! starts each command, so a command costs little more than a bare one. The warden stays outside,
+//! ends every descendant when the agent goes away, and puts protected paths back.
+#![allow(unsafe_code)]
+
+mod capture;
+pub mod git;
+#[cfg(linux_sandbox)]
+mod linux;
+pub mod notices;
+pub mod system;
+mod unconfined;
+mod view;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use capture::Capture;
+#[cfg(linux_sandbox)]
+pub use linux::warden_main;
+pub use view::{Access, View};
+
+/// Ordered from the weakest to the strongest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Off,
+    Landlock,
+    /// The strongest level that this system has.
+    Auto,
+    Namespaces,
+}
+
+/// Everything that a sandbox is built from.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub level: Level,
+    pub view: View,
+    pub workspace: PathBuf,
+    /// The private temporary folder. With namespaces it is also `/tmp`.
+    pub scratch: PathBuf,
+    pub env: BTreeMap<String, String>,
+    /// Paths that must stay as they are, although they lie in a writable folder.
+    pub protected: Vec<PathBuf>,
+    /// Files in a writable folder through which only the task's caller may speak.
+    pub reserved: Vec<PathBuf>,
+    /// Whether to search the writable folders at the end for git hooks and config that commands made.
+    pub sweep: bool,
+    pub processes: u64,
+    pub memory: u64,
+    /// Uses no more of Landlock than this version has, to test what older kernels get.
+    pub landlock_abi: Option<i32>,
+}
+
+pub struct Command {
+    pub argv: Vec<String>,
+    pub timeout: Duration,
+    /// Keeps standard error apart; otherwise it joins standard output in order.
+    pub split: bool,
+}
+
+#[derive(Default)]
+pub struct Finished {
+    /// `None` when the command was cut short.
+    pub status: Option<ExitStatus>,
+    pub stdout: Capture,
+    pub stderr: Capture,
+    /// What the sandbox itself did: a limit that it enforced, a path that it put back.
+    pub notes: Vec<String>,
+}
+
+pub enum Sandbox {
+    #[cfg(linux_sandbox)]
+    Confined(linux::Client),
+    Off(unconfined::Runner),
+}
+
+impl Sandbox {
+    pub async fn start(plan: Plan) -> io::Result<Self> {
+        if plan.level == Level::Off {
+            return Ok(Self::Off(unconfined::Runner::new(plan)));
+        }
+        #[cfg(linux_sandbox)]
+        return linux::Client::start(plan).await.map(Self::Confined);
+        #[cfg(not(linux_sandbox))]
+        Err(io::Error::other("eva has a sandbox only for Linux on x86-64 and ARM64"))
+    }
+
+    pub fn level(&self) -> Level {
+        match self {
+            #[cfg(linux_sandbox)]
+            Self::Confined(client) => client.level,
+            Self::Off(_) => Level::Off,
+        }
+    }
+
+    /// Whether a process that a command left behind may still be running.
+    pub fn has_background(&self) -> bool {
+        match self {
+            #[cfg(linux_sandbox)]
+            Self::Confined(client) => client.background,
+            Self::Off(_) => false,
+        }
+    }
+
+    /// Whether the sandbox must be replaced before another command.
+    pub fn is_spent(&self) -> bool {
+        match self {
+            #[cfg(linux_sandbox)]
+            Self::Confined(client) => client.is_spent(),
+            Self::Off(_) => false,
+        }
+    }
+
+    /// Returns when the command's own process ends, whatever else holds its output.
+    pub async fn run(&mut self, command: &Command) -> io::Result<Finished> {
+        let (stdout, stdout_end) = capture::pipe()?;
+        let (stderr, stderr_end) = match command.split {
+            true => capture::pipe().map(|(read, write)| (Some(read), write))?,
+            false => (None, stdout_end.try_clone()?),
+        };
+        let (mut out, mut err) = (Capture::default(), Capture::default());
+        let reading = async {
+            tokio::join!(out.follow(Some(&stdout)), err.follow(stderr.as_ref()));
+            std::future::pending().await
+        };
+        let finished = tokio::select! {
+            finished = self.execute(command, [stdout_end, stderr_end]) => finished?,
+            never = reading => never,
+        };
+        Ok(Finished { stdout: out.close(Some(stdout)), stderr: err.close(stderr), ..finished })
+    }
+
+    async fn execute(&mut self, command: &Command, outputs: [OwnedFd; 2]) -> io::Result<Finished> {
+        match self {
+            #[cfg(linux_sandbox)]
+            Self::Confined(client) => client.execute(command, outputs).await,
+            Self::Off(runner) => runner.execute(command, outputs).await,
+        }
+    }
+
+    /// Ends every process in the sandbox, and tells what it then had to put back.
+    pub async fn end(self) -> Vec<String> {
+        match self {
+            #[cfg(linux_sandbox)]
+            Self::Confined(client) => client.end().await,
+            Self::Off(_) => Vec::new(),
+        }
+    }
+}
+
+/// Starts this very binary again with an empty environment, even if its file has been replaced since.
+pub fn own_command() -> io::Result<std::process::Command> {
+    use std::os::unix::process::CommandExt;
+    let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    let mut command = std::process::Command::new(program);
+    command.arg0("eva").env_clear();
+    Ok(command)
+}
+
+fn timed_out(command: &Command) -> String {
+    format!("timed out after {} and was killed", crate::units::Span(command.timeout))
+}

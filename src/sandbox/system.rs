@@ -1,0 +1,83 @@
+//! What ordinary tools need besides the workspace: the system, toolchains, and a few variables.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use super::git;
+use crate::home::Home;
+
+const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /sys /nix/store /gnu/store /snap /run/current-system \
+    /var/lib/dpkg /var/cache/fontconfig /home/linuxbrew";
+
+/// Under the user's home. Folders that also hold credentials are named by their harmless parts.
+const TOOLCHAINS: &str = ".gitconfig .gitignore .gitignore_global .gitattributes .config/git/config .config/git/ignore \
+    .config/git/attributes .rustup .pyenv .nvm .volta .fnm .asdf .rbenv .sdkman .bun/bin .deno/bin go/pkg/mod \
+    .m2/repository .local/lib .local/pipx .local/share/pipx .local/share/uv/python .local/share/uv/tools \
+    .local/share/mise .local/share/pnpm .local/share/fnm .local/share/virtualenvs .virtualenvs .conda/envs \
+    .cache/pypoetry/virtualenvs .cache/node/corepack";
+const CARGO: &str = "bin registry git config config.toml env";
+/// Beside a `bin` folder on `PATH`.
+const PREFIX: &str = "lib lib64 libexec include share pyvenv.cfg conda-meta";
+
+/// Variables that name a toolchain's folder. They are passed on, and their folders are readable.
+const TOOLCHAIN_VARIABLES: &str =
+    "RUSTUP_HOME PYENV_ROOT NVM_DIR VOLTA_HOME ASDF_DATA_DIR VIRTUAL_ENV CONDA_PREFIX JAVA_HOME GOROOT";
+const PLAIN_VARIABLES: &str = "PATH HOME USER LOGNAME LANG LANGUAGE TZ CARGO_HOME RUSTUP_TOOLCHAIN PYENV_VERSION \
+    GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL";
+
+/// Nothing may wait for a person. bash looks the user up at each start unless `SHELL` is set.
+const UNATTENDED: &str = "TERM=dumb NO_COLOR=1 PAGER=cat GIT_PAGER=cat EDITOR=false VISUAL=false GIT_EDITOR=true \
+    GIT_TERMINAL_PROMPT=0 DEBIAN_FRONTEND=noninteractive SHELL=/bin/bash npm_config_update_notifier=false \
+    TAR_OPTIONS=--no-same-owner PATH=/usr/local/bin:/usr/bin:/bin";
+
+/// The paths that every policy may read. They need not exist.
+pub fn readable(home: &Home) -> Vec<PathBuf> {
+    let under = |base: &Path, names: &str| names.split_whitespace().map(|name| base.join(name)).collect::<Vec<_>>();
+    let cargo = home.env.get("CARGO_HOME").map_or(home.user.join(".cargo"), PathBuf::from);
+    let mut paths = [under("/".as_ref(), SYSTEM), under(&home.user, TOOLCHAINS), under(&cargo, CARGO)].concat();
+    paths.extend(TOOLCHAIN_VARIABLES.split_whitespace().filter_map(|name| home.env.get(name)).map(PathBuf::from));
+    for entry in std::env::split_paths(home.env.get("PATH").unwrap_or_default()) {
+        let personal = |prefix: &Path| prefix == home.user || prefix == home.user.join(".local");
+        let prefix = entry.parent().filter(|prefix| entry.ends_with("bin") && !personal(prefix));
+        paths.extend(prefix.map(|prefix| under(prefix, PREFIX)).unwrap_or_default());
+        paths.push(entry);
+    }
+    for config in [".gitconfig", ".config/git/config"] {
+        paths.extend(git::included(&home.user.join(config), &home.user));
+    }
+    paths.retain(|path| path.is_absolute());
+    paths
+}
+
+/// Root owns the system's secrets, so dropping its capabilities does not keep it from reading them.
+pub fn private() -> Vec<PathBuf> {
+    let mut private = Vec::new();
+    if rustix::process::geteuid().is_root() {
+        let mut walk = walkdir::WalkDir::new("/etc").into_iter();
+        while let Some(entry) = walk.next() {
+            let Some(entry) = entry.ok().filter(|entry| !entry.path_is_symlink()) else { continue };
+            if entry.path().metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o004 == 0) {
+                if entry.file_type().is_dir() {
+                    walk.skip_current_dir();
+                }
+                private.push(entry.into_path());
+            }
+        }
+    }
+    private
+}
+
+/// A command's environment: the usual variables, and those that `passed` accepts.
+pub fn environment(home: &Home, scratch: &Path, passed: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
+    let usual = |name: &str| {
+        let mut names = PLAIN_VARIABLES.split_whitespace().chain(TOOLCHAIN_VARIABLES.split_whitespace());
+        name.starts_with("LC_") || names.any(|usual| usual == name)
+    };
+    // The user's caches are out of reach, so tools get private ones.
+    let private = [("TMPDIR", ""), ("XDG_CACHE_HOME", "/.cache"), ("npm_config_cache", "/.cache/npm")];
+    let private = private.map(|(name, folder)| (name.to_owned(), format!("{}{folder}", scratch.display())));
+    let fixed = UNATTENDED.split_whitespace().filter_map(|pair| pair.split_once('='));
+    let given = home.env.iter().filter(|(name, _)| usual(name) || passed(name));
+    fixed.chain(given).map(|(name, value)| (name.to_owned(), value.to_owned())).chain(private).collect()
+}

@@ -1,0 +1,81 @@
+//! The running account in `output.txt`, which is also the progress on standard error.
+
+use std::path::Path;
+
+use super::conversation::Call;
+use super::event::{Ended, Event, MessageKind, Purpose, Record, Rewrite, Wait};
+use crate::error::Result;
+use crate::journal::Reader;
+use crate::text::{one_line, printable};
+
+pub const ROUND_END: &str = "[ROUND END]\n";
+const BRIEF: usize = 200;
+
+/// An event's lines, or nothing for one that a person need not see.
+pub fn lines(event: &Event, verbose: bool) -> Option<String> {
+    let text = match event {
+        Event::Created(origin) => format!("task {}: {}", origin.id, one_line(&origin.input, BRIEF)),
+        Event::Message(message) if message.kind == MessageKind::Correction => {
+            format!("! {}", one_line(&message.text, BRIEF))
+        }
+        Event::Message(message) => format!("> {}", one_line(&message.text, BRIEF)),
+        Event::Notice { text } => format!("! {text}"),
+        Event::ModelReplied { purpose: Purpose::Turn, reply, .. } if !reply.calls.is_empty() => {
+            reply.text.trim().into()
+        }
+        Event::ModelFailed { error, .. } => format!("! {}", one_line(error, 2 * BRIEF)),
+        Event::ToolRequested(call) => describe(call),
+        Event::ToolDenied { call, reason } => format!("{}\n  denied: {reason}", describe(call)),
+        Event::ToolFinished(outcome) if verbose => outcome.text.trim_end().into(),
+        Event::ToolFinished(outcome) if outcome.ended != Ended::Ok => {
+            format!("  {}", one_line(outcome.text.lines().last().unwrap_or_default(), BRIEF))
+        }
+        Event::ScriptAnswered { call, .. } if call.name == "eva.log" => call.arguments.as_str()?.into(),
+        Event::CheckRequested { command } => format!("- check: {}", one_line(command, BRIEF)),
+        Event::Verified { passed: true, evidence } if !evidence.is_empty() => "  the checks passed".into(),
+        Event::ApprovalRequested { subject, .. } => {
+            format!("? needs approval to {}", one_line(&subject.to_string(), 10 * BRIEF))
+        }
+        Event::ApprovalDecided { approved, .. } => format!("> {}", if *approved { "approved" } else { "denied" }),
+        Event::ContextRewritten(Rewrite::Summary { .. }) => {
+            "! earlier steps were summarised to fit the model's window".into()
+        }
+        Event::Done { result } => result.trim_end().into(),
+        Event::Waiting(Wait::Question(question)) => format!("? {question}"),
+        Event::Waiting(Wait::Approval(id)) => format!("waiting for `eva approve {id}` or `eva deny {id}`"),
+        Event::Failed { error } => format!("failed: {error}"),
+        Event::OverBudget { error } => format!("over budget: {error}"),
+        Event::Unverified { error } => format!("unverified: {error}"),
+        Event::Stopped { error } => format!("stopped: {error}"),
+        _ => return None,
+    };
+    // Not even a search for the marker as a substring may find one that eva did not write.
+    let mut lines = printable(&text).replace(ROUND_END.trim_end(), "[ROUND-END]");
+    lines.extend((!text.is_empty()).then_some('\n'));
+    lines.extend(matches!(event, Event::Done { .. } | Event::Waiting(Wait::Question(_))).then_some(ROUND_END));
+    Some(lines).filter(|lines| !lines.is_empty())
+}
+
+fn describe(call: &Call) -> String {
+    let main = ["command", "path", "url", "question", "text"]
+        .iter()
+        .find_map(|key| call.arguments.get(key))
+        .unwrap_or(&call.arguments);
+    format!(
+        "- {}: {}",
+        one_line(&call.name, 40),
+        one_line(&main.as_str().map_or_else(|| main.to_string(), Into::into), BRIEF)
+    )
+}
+
+/// The whole account, for when the file has been lost or changed.
+pub fn rebuild(journal: &Path) -> Result<String> {
+    let (mut reader, mut account, mut verbose) = (Reader::open(journal)?, String::new(), false);
+    while let Some(Record { event, .. }) = reader.next()? {
+        if let Event::Started(settings) = &event {
+            verbose = settings.verbose;
+        }
+        account.extend(lines(&event, verbose));
+    }
+    Ok(account)
+}

@@ -1,0 +1,306 @@
+//! A task: one directory, one process, one agent, one journal.
+
+mod account;
+pub mod bell;
+pub mod conversation;
+pub mod dir;
+pub mod event;
+pub mod index;
+pub mod launch;
+pub mod mail;
+mod prepare;
+pub mod remote;
+mod repeats;
+pub mod settings;
+pub mod spec;
+pub mod state;
+pub mod status;
+
+use std::cell::{Cell, Ref, RefCell};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use crate::error::{At, Result};
+use crate::gate::{Gate, Place, Secrets};
+use crate::home::Home;
+use crate::journal::Writer;
+use dir::TaskDir;
+use event::{Event, Halt, Message, MessageKind, Record, Subject, Wait};
+pub use prepare::{Prepared, Start};
+use settings::{Origin, Settings};
+use state::State;
+use status::Phase;
+
+/// Takes the lines of the account as they happen.
+pub type Progress = Box<dyn Fn(&str)>;
+
+/// A task that this process has. Its parts are cells because the agent and its watcher share it.
+pub struct Task {
+    pub home: Rc<Home>,
+    pub origin: Rc<Origin>,
+    pub settings: Settings,
+    pub gate: Gate,
+    pub secrets: Secrets,
+    pub dir: RefCell<TaskDir>,
+    journal: RefCell<Writer>,
+    state: RefCell<State>,
+    progress: Progress,
+    /// While the budget's clock runs: since when, and what it showed then.
+    clock: Cell<Option<(Instant, Duration)>>,
+    /// Whether a loss of power could no longer make this run look as if it had never begun.
+    anchored: Cell<bool>,
+    /// When `status.json` was written, and whether there have been records since.
+    published: Cell<Option<Instant>>,
+    stale: Cell<bool>,
+    changed: tokio::sync::Notify,
+}
+
+impl Task {
+    /// Takes the task on, and journals it if it is new. `keys` are the variables that hold providers' keys.
+    pub fn accept(prepared: Prepared, keys: Vec<String>, progress: Progress) -> Result<Self> {
+        let Prepared { home, mut dir, settings, start, new_input, notices } = prepared;
+        let (origin, chain) = (start.origin(), settings.chain());
+        let secrets = Secrets::new(&home.env, &keys, |name| chain.passes(name));
+        if origin.workspace.starts_with(&dir.path) {
+            crate::folder::Folder::create(&origin.workspace).input_at(&origin.workspace)?;
+        }
+        let gate = Gate::new(home.clone(), place(origin, &settings, keys), chain, settings.budget());
+        if let Start::New(_) = start {
+            // Whatever happens next, the last task's outcome must not pass for this one's.
+            dir.remove(dir::RESULT)?;
+            dir.remove(dir::STATUS)?;
+            dir.restart_account("")?;
+        }
+        new_input.map(|input| dir.write(dir::INPUT, input.as_bytes())).transpose()?;
+        let journal = Writer::open(&home.task_journal(&origin.id))?.into();
+        let (state, created) = match start {
+            Start::New(origin) => (State::default(), Some(Event::Created(origin))),
+            Start::Again(state) => (*state, None),
+        };
+        gate.grant(&state.grants);
+        let (origin, (clock, anchored, published, stale, changed)) = Default::default();
+        let (dir, state) = (dir.into(), state.into());
+        let mut task = Self {
+            home,
+            origin,
+            settings,
+            gate,
+            secrets,
+            dir,
+            journal,
+            state,
+            progress,
+            clock,
+            anchored,
+            published,
+            stale,
+            changed,
+        };
+        if let Some(created) = created {
+            task.record(created)?;
+            task.announce(false)?;
+        }
+        task.origin = task.state.get_mut().origin.clone();
+        notices.into_iter().try_for_each(|text| task.notice(text))?;
+        Ok(task)
+    }
+
+    pub fn state(&self) -> Ref<'_, State> {
+        self.state.borrow()
+    }
+
+    /// Journals an event, tells of it, and folds it in. What a process knows is what a later one would read.
+    pub fn record(&self, event: Event) -> Result<()> {
+        let lines = self.append(event)?;
+        lines.iter().for_each(|lines| (self.progress)(lines));
+        lines.map_or(Ok(()), |lines| self.dir.borrow_mut().add_to_account(&lines))
+    }
+
+    fn append(&self, event: Event) -> Result<Option<String>> {
+        let (worked_ms, time) = (self.worked().as_millis() as u64, crate::units::now());
+        let mut state = self.state.borrow_mut();
+        let mut record = Record { seq: state.seq + 1, time, cause: state.cause_of(&event), worked_ms, event };
+        let mut line = serde_json::to_string(&record).at("journal")?;
+        if let Some(masked) = self.secrets.mask_json(&line) {
+            (record, line) = (serde_json::from_str(&masked).at("journal")?, masked);
+        }
+        self.journal.borrow_mut().append(line)?;
+        let lines = account::lines(&record.event, self.settings.verbose);
+        state.apply(record);
+        self.stale.set(true);
+        self.changed.notify_one();
+        Ok(lines)
+    }
+
+    pub fn notice(&self, text: impl Into<String>) -> Result<()> {
+        self.record(Event::Notice { text: text.into() })
+    }
+
+    /// Tells the model something in eva's own name.
+    pub fn correct(&self, text: impl Into<String>) -> Result<()> {
+        self.record(Event::Message(Message { kind: MessageKind::Correction, text: text.into(), receipt: None }))
+    }
+
+    /// Returns once all that was recorded would survive a loss of power, and would be found again.
+    pub fn commit(&self) -> Result<()> {
+        self.journal.borrow_mut().sync()?;
+        if !self.anchored.replace(true) {
+            self.dir.borrow().sync(dir::STATUS)?;
+            self.announce(true)?.release_and_sync()?;
+        }
+        Ok(())
+    }
+
+    /// Tells the home's journal of the task's state. Only a synced journal may be vouched for.
+    fn announce(&self, vouch: bool) -> Result<Writer> {
+        let head = vouch.then(|| self.journal.borrow().end.hash.clone());
+        index::announce(&self.home, &self.state(), head)
+    }
+
+    /// Marks the task as running in this process.
+    pub fn begin(&self) -> Result<()> {
+        let is_first = self.state().settings.launcher.0.is_empty();
+        self.dir.borrow().remove(dir::RESULT)?;
+        self.record(Event::Started(self.settings.clone().into()))?;
+        self.run_clock(true);
+        if !is_first {
+            self.announce(false)?;
+        }
+        self.publish_status()
+    }
+
+    /// Every task ends here, whatever started it and however it ended.
+    pub async fn finish(&self, ending: Result<String, Halt>) -> Result<()> {
+        self.end_sandbox().await?;
+        let lines = self.append(ending.map_or_else(Event::from, |result| Event::Done { result }))?;
+        self.run_clock(false);
+        self.journal.borrow_mut().sync()?;
+        self.publish_ending()?;
+        // A caller that sees the marker finds the result and the status already there.
+        lines.map_or(Ok(()), |lines| self.dir.borrow_mut().add_to_account(&lines))
+    }
+
+    fn publish_ending(&self) -> Result<()> {
+        self.announce(true)?;
+        let dir = self.dir.borrow();
+        match &self.state().result {
+            Some(result) => dir.write(dir::RESULT, result.as_bytes()).map(drop)?,
+            None => dir.remove(dir::RESULT).map(drop)?,
+        }
+        self.publish_status()
+    }
+
+    /// Brings the directory of a resting task in line with its journal, which a crash may have left ahead.
+    pub fn reconcile(&self) -> Result<()> {
+        let (state, dir) = (self.state(), self.dir.borrow());
+        let result_holds = state.result.as_ref().is_none_or(|result| dir.holds(dir::RESULT, result.as_bytes()));
+        let status_holds = dir.holds(dir::STATUS, dir::status_text(&state.status()).as_bytes());
+        let marked = state.phase == Phase::Waiting && state.status().question.is_none()
+            || dir.account_ends_with(account::ROUND_END);
+        drop(dir);
+        if !(result_holds && status_holds) {
+            self.journal.borrow_mut().sync()?;
+            self.publish_ending()?;
+        }
+        if marked { Ok(()) } else { self.rebuild_account() }
+    }
+
+    /// Returns once `status.json` is behind the journal.
+    pub async fn changed(&self) {
+        while !self.stale.get() {
+            self.changed.notified().await;
+        }
+    }
+
+    pub fn publish_status_unless_fresh(&self, age: Duration) -> Result<()> {
+        let due = self.stale.get() && self.published.get().is_none_or(|time| time.elapsed() >= age);
+        if due { self.publish_status() } else { Ok(()) }
+    }
+
+    fn publish_status(&self) -> Result<()> {
+        self.published.set(Some(Instant::now()));
+        self.stale.set(false);
+        self.dir.borrow().write(dir::STATUS, dir::status_text(&self.state().status()).as_bytes()).map(drop)
+    }
+
+    /// The calls that a Lua agent has made in this round. Only the journal keeps them all.
+    pub fn answered_so_far(&self) -> Result<Vec<state::Answered>> {
+        self.state.borrow_mut().answered.clear();
+        Ok(State::load(&self.home.task_journal(&self.origin.id))?.answered)
+    }
+
+    /// The call of a Lua agent that was answered last.
+    pub fn take_answered(&self) -> Option<state::Answered> {
+        self.state.borrow_mut().answered.pop()
+    }
+
+    /// Ends every process of the task, and tells what had to be put back.
+    pub async fn end_sandbox(&self) -> Result<()> {
+        let notes = self.gate.end_sandbox().await;
+        self.mend_dir(true)?;
+        notes.into_iter().try_for_each(|note| self.notice(note))
+    }
+
+    /// Undoes what a command did to eva's own files, where no mount could keep it from them.
+    pub fn mend_dir(&self, thoroughly: bool) -> Result<()> {
+        if !self.gate.exposes_task_dir() {
+            return Ok(());
+        }
+        let replaced = self.dir.borrow_mut().reclaim()?;
+        if replaced || thoroughly || !self.dir.borrow().account_is_intact() {
+            self.rebuild_account()?;
+        }
+        self.publish_status()
+    }
+
+    fn rebuild_account(&self) -> Result<()> {
+        let account = account::rebuild(&self.home.task_journal(&self.origin.id))?;
+        let mut dir = self.dir.borrow_mut();
+        // An unchanged file stays the one that `tail -f` has open.
+        if dir.account_is_intact() && dir.holds(dir::OUTPUT, account.as_bytes()) {
+            Ok(())
+        } else {
+            dir.restart_account(&account)
+        }
+    }
+
+    /// The time that counts against the budget.
+    pub fn worked(&self) -> Duration {
+        let running = self.clock.get().map(|(since, before)| before + since.elapsed());
+        running.unwrap_or_else(|| Duration::from_millis(self.state().worked_ms))
+    }
+
+    fn run_clock(&self, running: bool) {
+        self.clock.set(running.then(|| (Instant::now(), self.worked())));
+    }
+
+    /// A person's verdict on `subject`, or the wait for it.
+    pub fn approval(&self, subject: Subject) -> Result<bool, Halt> {
+        let asked = self.state().approval.clone().filter(|approval| approval.subject == subject);
+        let Some(approval) = asked else {
+            let id = crate::units::new_id();
+            self.record(Event::ApprovalRequested { id: id.clone(), subject })?;
+            return Err(Halt::Waiting(Wait::Approval(id)));
+        };
+        if let Some(approved) = approval.approved {
+            return Ok(approved);
+        }
+        let approved =
+            index::verdict(&self.home, &approval.id)?.ok_or(Halt::Waiting(Wait::Approval(approval.id.clone())))?;
+        self.record(Event::ApprovalDecided { id: approval.id, approved })?;
+        Ok(approved)
+    }
+}
+
+fn place(origin: &Origin, settings: &Settings, keys: Vec<String>) -> Place {
+    let own = [dir::INPUT, dir::SPEC].map(|name| origin.dir.join(name));
+    let checks = settings.spec.protect.iter().map(|path| origin.workspace.join(path));
+    let scripts = origin.script.iter().flat_map(|script| script.files.clone());
+    Place {
+        workspace: origin.workspace.clone(),
+        task_dirs: vec![origin.dir.clone()],
+        protected: own.into_iter().chain(checks).chain(scripts).collect(),
+        reserved: mail::reserved_names().map(|name| origin.dir.join(name)).collect(),
+        keys,
+    }
+}

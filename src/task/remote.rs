@@ -1,0 +1,92 @@
+//! Waiting for, stopping and speaking to a task that another process has, or that none has.
+
+use std::time::Duration;
+
+use super::bell::{self, Bell};
+use super::dir::{self, STOP};
+use super::state::State;
+use super::status::Phase;
+use super::{launch, mail};
+use crate::error::{At, Error, Result};
+use crate::folder::Folder;
+use crate::home::Home;
+use crate::journal::{Reader, Writer};
+
+/// A process that dies or lets go rings no bell, so the poll starts fast and slows to this.
+const SLOWEST_POLL: Duration = Duration::from_millis(100);
+
+/// Follows a task's journal until `enough` holds or no process has the task. Also says whether one has.
+async fn follow(home: &Home, id: &str, enough: impl Fn(&State) -> bool) -> Result<(State, bool)> {
+    let journal = home.task_journal(id);
+    let (mut reader, mut state) = (Reader::open(&journal)?, State::default());
+    state.catch_up(&mut reader)?;
+    let folder = Folder::open(&state.origin.dir).ok();
+    let (mut bell, mut poll) = (folder.as_ref().map(Bell::new).transpose()?, Duration::from_millis(1));
+    loop {
+        let alive = Writer::is_held(&journal);
+        state.catch_up(&mut reader)?;
+        if !alive && state.phase == Phase::Running {
+            state.phase = Phase::Interrupted;
+        }
+        if !alive || enough(&state) {
+            return Ok((state, alive));
+        }
+        match &mut bell {
+            Some(bell) => bell.rung(poll).await,
+            None => tokio::time::sleep(poll).await,
+        }
+        poll = if state.phase == Phase::Running { (poll * 2).min(SLOWEST_POLL) } else { Duration::from_millis(2) };
+    }
+}
+
+/// Returns once the task has ended or rests, and its directory says so.
+pub async fn wait(home: &Home, id: &str) -> Result<State> {
+    let published = |state: &State| {
+        let status = Folder::open(&state.origin.dir)
+            .and_then(|folder| folder.read(dir::STATUS))
+            .and_then(std::io::read_to_string);
+        status.map_or(true, |status| status == dir::status_text(&state.status()))
+    };
+    Ok(follow(home, id, |state| state.phase != Phase::Running && published(state)).await?.0)
+}
+
+/// The task's directory, unless another task has taken it over.
+fn folder_of(state: &State) -> Result<Folder> {
+    let folder = Folder::open(&state.origin.dir)
+        .ok()
+        .filter(|folder| dir::claimed_id(folder).as_ref() == Some(&state.origin.id));
+    folder.ok_or_else(|| Error::usage(format!("{} is gone, or has another task now", state.origin.dir.display())))
+}
+
+pub async fn stop(home: &Home, id: &str) -> Result<State> {
+    let (state, alive) = follow(home, id, |_| true).await?;
+    if !alive && !matches!(state.phase, Phase::Waiting | Phase::Interrupted) {
+        return Ok(state);
+    }
+    let folder = folder_of(&state)?;
+    folder.replace(STOP, b"", None).at(state.origin.dir.join(STOP))?;
+    // Only a process that has the task may end it.
+    let resumed = if alive { Ok(()) } else { launch::resume(&state) };
+    let (state, _) = follow(home, id, |_| false).await?;
+    // The task may have ended by itself first, and the file would stop its next run.
+    folder.remove(STOP).at(state.origin.dir.join(STOP))?;
+    resumed.map(|()| state)
+}
+
+/// Returns once a process has taken the message, or else with the state of a task that none has.
+pub async fn reply(home: &Home, id: &str, text: &str) -> Result<Option<State>> {
+    let folder = folder_of(&State::load(&home.task_journal(id))?)?;
+    let letter = mail::post(home, id, text)?;
+    bell::ring(&folder);
+    let parked = |state: &State| state.status().approval.is_some();
+    let (state, alive) = follow(home, id, |state| !letter.exists() || parked(state)).await?;
+    Ok(Some(state).filter(|_| !alive && letter.exists()))
+}
+
+/// Tells a task that an approval is decided. Gives its state if no process takes that up.
+pub async fn wake(home: &Home, id: &str, approval: &str) -> Result<Option<State>> {
+    folder_of(&State::load(&home.task_journal(id))?).iter().for_each(bell::ring);
+    let parked = |state: &State| state.status().approval.as_deref() == Some(approval);
+    let (state, alive) = follow(home, id, |state| !parked(state)).await?;
+    Ok(Some(state).filter(|state| !alive && parked(state)))
+}

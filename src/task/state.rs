@@ -1,0 +1,286 @@
+//! A task as its journal leaves it.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::rc::Rc;
+
+use serde_json::Value;
+
+use super::conversation::{Call, Conversation, Text, ToolResult, Turn};
+use super::event::{Ended, Event, Message, MessageKind, Outcome, Purpose, Record, Subject, Wait};
+use super::repeats::Repeats;
+use super::settings::{Origin, Settings};
+use super::status::{Phase, Status};
+use crate::error::{At, Result};
+use crate::gate::{Grant, Usage};
+use crate::journal::Reader;
+use crate::sandbox::Level;
+
+#[derive(Debug, Clone)]
+pub struct Approval {
+    pub id: String,
+    pub subject: Subject,
+    pub approved: Option<bool>,
+}
+
+/// One call of a Lua agent with its result, for the next run of the script to be given again.
+#[derive(Debug)]
+pub struct Answered {
+    pub call: u64,
+    pub result: Result<Value, String>,
+    interrupted: bool,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub origin: Rc<Origin>,
+    pub settings: Rc<Settings>,
+    pub created: String,
+    pub seq: u64,
+    pub worked_ms: u64,
+    pub phase: Phase,
+    pub round: u64,
+    pub steps: u64,
+    pub usage: Usage,
+    pub sandbox: Option<Level>,
+    pub error: Option<String>,
+    pub result: Option<String>,
+
+    /// The request to a model that has no outcome yet, with what it reserved.
+    request: Option<(u64, Usage)>,
+    /// The last reply, which is the cause of its calls.
+    reply_seq: u64,
+    /// The call whose intent has no outcome yet.
+    pub open_call: Option<(u64, Call)>,
+    pub wait: Option<Wait>,
+    /// The caller's answer to the question that the open call asked.
+    pub answer: Option<String>,
+    pub approval: Option<Approval>,
+    pub grants: Vec<Grant>,
+    pub receipts: HashSet<String>,
+    /// The answers of this round that failed verification.
+    pub rejected: u64,
+    pub repeats: Repeats,
+
+    pub system: Option<String>,
+    pub conversation: Conversation,
+    /// Messages that came while the model was replying, or that a Lua agent's next prompt gets.
+    pub unheard: Vec<Text>,
+    pub notes: Vec<String>,
+    /// The tokens and the bytes of the last turn's request, from which the next one is estimated.
+    pub measured: Option<(u64, u64)>,
+    pub window: Option<(String, u64)>,
+
+    /// The text that a Lua agent works on in this round, and the calls that it has made.
+    pub script_input: String,
+    pub answered: Vec<Answered>,
+    prompted: u64,
+}
+
+impl State {
+    pub fn load(journal: &Path) -> Result<Self> {
+        let mut state = Self::default();
+        state.catch_up(&mut Reader::open(journal)?)?;
+        (state.seq > 0).then_some(state).ok_or("has no records").at(journal)
+    }
+
+    pub fn catch_up(&mut self, reader: &mut Reader) -> Result<()> {
+        while let Some(record) = reader.next()? {
+            self.apply(record);
+        }
+        Ok(())
+    }
+
+    pub fn status(&self) -> Status {
+        let waiting = self.wait.clone().filter(|_| self.phase == Phase::Waiting);
+        let (question, approval) = match waiting {
+            Some(Wait::Question(question)) => (Some(question), None),
+            Some(Wait::Approval(id)) => match self.approval.as_ref().map(|approval| &approval.subject) {
+                Some(Subject::Grant { question, .. }) => (Some(question.clone()), Some(id)),
+                _ => (None, Some(id)),
+            },
+            None => (None, None),
+        };
+        Status {
+            id: self.origin.id.clone(),
+            state: self.phase,
+            round: self.round,
+            steps: self.steps,
+            usage: self.total_usage(),
+            sandbox: self.sandbox.map_or("unused".into(), |level| format!("{level:?}").to_lowercase()),
+            error: self.error.clone(),
+            question,
+            approval,
+        }
+    }
+
+    /// Dollars are rounded, so that sums do not show the noise of binary fractions.
+    pub fn total_usage(&self) -> Usage {
+        Usage { usd: (self.usage.usd * 1e9).round() / 1e9, ..self.usage }
+    }
+
+    /// The record that an event would follow from.
+    pub fn cause_of(&self, event: &Event) -> u64 {
+        let cause = match event {
+            Event::ModelReplied { .. } | Event::ModelFailed { .. } => self.request.map(|(seq, _)| seq),
+            Event::ToolFinished(_) => self.open_call.as_ref().map(|(seq, _)| *seq),
+            Event::ToolRequested(_) | Event::ToolDenied { .. } if !self.is_scripted() => Some(self.reply_seq),
+            _ => None,
+        };
+        cause.unwrap_or(self.seq)
+    }
+
+    fn is_scripted(&self) -> bool {
+        self.origin.script.is_some()
+    }
+
+    pub fn apply(&mut self, Record { seq, time, worked_ms, event, .. }: Record) {
+        (self.seq, self.worked_ms) = (seq, worked_ms);
+        match event {
+            Event::Created(origin) => {
+                (self.origin, self.created) = (origin.into(), time);
+                self.begin_round(self.origin.input.clone());
+            }
+            Event::Started(settings) => {
+                self.abandon_request();
+                self.rejected *= u64::from(self.phase != Phase::Unverified);
+                self.repeats.reset_if(self.phase == Phase::Failed);
+                (self.settings, self.phase, self.error, self.result) = (settings.into(), Phase::Running, None, None);
+            }
+            Event::Message(message) => self.hear(message),
+            Event::Verified { passed, .. } => self.rejected += u64::from(!passed),
+            Event::SandboxStarted { level } => self.sandbox = Some(level),
+            Event::ModelRequested { reserved, .. } => self.request = Some((seq, reserved)),
+            Event::ModelFailed { usage, .. } => self.settle(usage),
+            Event::ModelReplied { purpose, reply, usage, request_bytes } => {
+                self.steps += u64::from(purpose != Purpose::Summary);
+                match purpose {
+                    Purpose::Turn => {
+                        (self.reply_seq, self.measured) = (seq, Some((usage.input_tokens, request_bytes)));
+                        self.conversation.turns.push(Turn::Assistant(reply));
+                    }
+                    Purpose::Script => self.remember(self.prompted, Ok(reply.text.into()), false),
+                    Purpose::Summary => {}
+                }
+                self.settle(usage);
+            }
+            Event::ToolRequested(call) => self.open_call = Some((seq, call)),
+            Event::ToolDenied { call, reason } => {
+                let outcome = Outcome {
+                    id: call.id.clone(),
+                    ended: Ended::Failed,
+                    text: format!("denied: {reason}"),
+                    image: None,
+                };
+                self.close_call(seq, Some(call), outcome);
+            }
+            Event::ToolFinished(outcome) => {
+                let call = self.open_call.take().map(|(_, call)| call);
+                self.close_call(seq, call, outcome);
+            }
+            Event::ApprovalRequested { id, subject } => self.approval = Some(Approval { id, subject, approved: None }),
+            Event::ApprovalDecided { id, approved } => self.decide(&id, approved),
+            Event::ContextOpened { system } => self.system = Some(system),
+            Event::Noted { text } => self.notes.push(text),
+            Event::ContextRewritten(rewrite) => self.conversation.rewrite(rewrite, &self.origin.dir, &self.notes),
+            Event::WindowMeasured { model, tokens } => self.window = Some((model, tokens)),
+            Event::ScriptAnswered { call, value } => self.remember(call.fingerprint(), Ok(value), false),
+            Event::ScriptPrompted(call) => self.prompted = call.fingerprint(),
+            // The call that ended the script is tried again in the next run, unless it may have happened.
+            Event::ScriptRaised { .. } => drop(self.answered.pop_if(|last| last.result.is_err() && !last.interrupted)),
+            Event::Done { result } => (self.phase, self.result, self.wait) = (Phase::Done, Some(result), None),
+            Event::Waiting(wait) => (self.phase, self.wait) = (Phase::Waiting, Some(wait)),
+            Event::Failed { error } => self.halt(Phase::Failed, error),
+            Event::OverBudget { error } => self.halt(Phase::OverBudget, error),
+            Event::Unverified { error } => self.halt(Phase::Unverified, error),
+            Event::Stopped { error } => self.halt(Phase::Stopped, error),
+            Event::Notice { .. } | Event::CheckRequested { .. } => {}
+        }
+    }
+
+    fn halt(&mut self, phase: Phase, error: String) {
+        self.abandon_request();
+        (self.phase, self.error, self.result) = (phase, Some(error), None);
+    }
+
+    fn begin_round(&mut self, text: String) {
+        self.round += 1;
+        self.rejected = 0;
+        self.wait = None;
+        if self.is_scripted() {
+            (self.script_input, self.open_call) = (text, None);
+            self.answered.clear();
+        } else {
+            self.say(Text { text, lasting: true });
+        }
+    }
+
+    fn hear(&mut self, Message { kind, text, receipt }: Message) {
+        self.receipts.extend(receipt);
+        self.repeats.reset_if(kind != MessageKind::Correction);
+        // A verdict on a result does not carry over to the next one.
+        self.approval.take_if(|approval| matches!(approval.subject, Subject::Result { .. }));
+        match kind {
+            MessageKind::Reply if self.wait.take_if(|wait| matches!(wait, Wait::Question(_))).is_some() => {
+                self.round += 1;
+                self.answer = Some(text);
+            }
+            MessageKind::Reply => self.begin_round(text),
+            MessageKind::Instruction => self.say(Text { text, lasting: true }),
+            MessageKind::Context => self.say(Text { text: format!("[Working note] {text}"), lasting: true }),
+            MessageKind::Correction => self.say(Text { text: format!("[eva: {text}]"), lasting: false }),
+        }
+    }
+
+    fn say(&mut self, text: Text) {
+        if self.request.is_some() || self.is_scripted() { self.unheard.push(text) } else { self.conversation.say(text) }
+    }
+
+    fn settle(&mut self, usage: Usage) {
+        self.usage += usage;
+        self.request = None;
+        if !self.is_scripted() {
+            self.unheard.drain(..).for_each(|text| self.conversation.say(text));
+        }
+    }
+
+    /// A request that was cut off by a stop or a crash was sent all the same.
+    fn abandon_request(&mut self) {
+        self.settle(self.request.map(|(_, reserved)| reserved).unwrap_or_default());
+    }
+
+    fn decide(&mut self, id: &str, approved: bool) {
+        if let Some(approval) = self.approval.as_mut().filter(|approval| approval.id == id) {
+            (approval.approved, self.wait) = (Some(approved), None);
+            if let (Subject::Grant { grants, .. }, true) = (&approval.subject, approved) {
+                self.grants.extend(grants.clone());
+            }
+        }
+    }
+
+    fn close_call(&mut self, seq: u64, call: Option<Call>, Outcome { id, ended, text, image }: Outcome) {
+        (self.open_call, self.wait, self.approval) = (None, None, None);
+        // A caller's answer must outlive the result that carries it.
+        self.notes.extend(
+            self.answer
+                .take()
+                .zip(call.as_ref())
+                .map(|(answer, call)| format!("Asked {}, the caller answered: {answer}", call.arguments["question"])),
+        );
+        let call = call.map_or(0, |call| call.fingerprint());
+        if self.is_scripted() {
+            self.remember(
+                call,
+                if ended == Ended::Ok { Ok(text.into()) } else { Err(text) },
+                ended == Ended::Interrupted,
+            );
+        } else {
+            self.repeats.see(call, &text, ended);
+            self.conversation.add_result(ToolResult { id, seq, text, image, failed: ended != Ended::Ok });
+        }
+    }
+
+    fn remember(&mut self, call: u64, result: Result<Value, String>, interrupted: bool) {
+        self.answered.push(Answered { call, result, interrupted });
+    }
+}

@@ -1,0 +1,215 @@
+//! The tools, and the one path that takes a call from an agent through the gate to its record.
+
+mod ask;
+pub mod convert;
+mod edit;
+mod fetch;
+mod glob;
+mod memory;
+mod read;
+pub mod shell;
+mod write;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::error::Error;
+use crate::gate::{Effect, Permit, Refusal, Request};
+use crate::model::ToolSpec;
+use crate::task::Task;
+use crate::task::conversation::{Call, Image};
+use crate::task::event::{Ended, Event, Halt, Outcome, Subject};
+use crate::text;
+
+/// With its notes, a result of this size stays under 20,000 characters.
+pub const MOST_RESULT_BYTES: usize = 19_000;
+/// Doing these again after a crash changes nothing that the first attempt did not.
+const IDEMPOTENT: [&str; 4] = ["read", "glob", "ask", "memory"];
+const INTERRUPTED: &str = "interrupted: eva was stopped during this call, which may or may not have taken effect, in whole or in part. \
+    Check before you repeat it. Background processes and temporary files are gone.";
+
+/// The tools that the policy does not rule out.
+pub fn offered(task: &Task) -> Vec<ToolSpec> {
+    let all = [shell::spec(), read::spec(), write::spec(), edit::spec(), fetch::spec(), ask::spec(), memory::spec()];
+    all.into_iter().filter(|tool| task.gate.offers(tool.name)).collect()
+}
+
+/// The schema of an object, from each argument's type or own schema. A name that ends in `?` is optional.
+fn parameters(arguments: Value) -> Value {
+    let arguments = arguments.as_object().into_iter().flatten();
+    let property = |(name, kind): (&String, &Value)| {
+        (name.trim_end_matches('?').to_owned(), if kind.is_string() { json!({"type": kind}) } else { kind.clone() })
+    };
+    let required = arguments.clone().map(|(name, _)| name.as_str()).filter(|name| !name.ends_with('?'));
+    json!({"type": "object", "properties": Value::from_iter(arguments.map(property)), "required": Value::from_iter(required)})
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Caller {
+    /// It gets at most this many bytes, with notes that help it on.
+    Model { room: usize },
+    /// It gets the bare, whole result.
+    Script,
+}
+
+#[derive(Default)]
+struct Output {
+    text: String,
+    image: Option<Image>,
+}
+
+impl From<String> for Output {
+    fn from(text: String) -> Self {
+        Self { text, image: None }
+    }
+}
+
+pub enum ToolError {
+    /// The agent is told, and can try something else.
+    Failed(String),
+    Denied(String),
+    /// The task cannot go on for now.
+    Halt(Halt),
+}
+
+impl<T: Into<Halt>> From<T> for ToolError {
+    fn from(halt: T) -> Self {
+        Self::Halt(halt.into())
+    }
+}
+
+impl From<Refusal> for ToolError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Denied(reason) => Self::Denied(reason),
+            Refusal::Ask => Self::Denied("this needs a person's approval.".into()),
+            Refusal::Fault(error) => error.into(),
+        }
+    }
+}
+
+type ToolResult = Result<Output, ToolError>;
+
+/// Names what an operation failed on.
+fn failed_on<E: std::fmt::Display>(what: impl std::fmt::Display) -> impl FnOnce(E) -> ToolError {
+    move |error| ToolError::Failed(format!("{what}: {error}"))
+}
+
+/// One call on its way through a tool.
+struct Invocation<'a> {
+    task: &'a Task,
+    call: &'a Call,
+    caller: Caller,
+}
+
+impl Invocation<'_> {
+    fn arguments<T: DeserializeOwned>(&self) -> Result<T, ToolError> {
+        let Call { name, arguments, .. } = self.call;
+        if let Value::String(raw) = arguments {
+            let raw = text::one_line(raw, 200);
+            return Err(ToolError::Failed(format!("{name} was not run: its arguments are not a JSON object: {raw}")));
+        }
+        serde_path_to_error::deserialize(arguments).map_err(failed_on(format!("{name} was not run")))
+    }
+
+    /// The name by which the policy judges this call.
+    fn tool(&self) -> &str {
+        if self.call.name == "glob" { "read" } else { &self.call.name }
+    }
+
+    /// Takes an effect through the gate, by way of a person where the policy says so.
+    fn admit<E: Effect>(&self, effect: impl Fn() -> E) -> Result<Permit<E>, ToolError> {
+        let journal = |lasting| self.record_intent().and_then(|()| if lasting { self.task.commit() } else { Ok(()) });
+        let admit =
+            |approved| self.task.gate.admit(Request { tool: self.tool(), approved, journal: &journal }, effect());
+        // An intent is written only once it is approved.
+        let approved = self.task.state().open_call.is_some();
+        match admit(approved) {
+            Err(Refusal::Ask) => match self
+                .task
+                .approval(Subject::Call { tool: self.call.name.clone(), arguments: self.call.arguments.clone() })?
+            {
+                true => Ok(admit(true)?),
+                false => Err(ToolError::Denied(
+                    "a person refused this call. Find another way, or use `ask` to say that you cannot.".into(),
+                )),
+            },
+            admitted => Ok(admitted?),
+        }
+    }
+
+    fn record_intent(&self) -> Result<(), Error> {
+        let recorded = self.task.state().open_call.is_some();
+        if recorded { Ok(()) } else { self.task.record(Event::ToolRequested(self.call.clone())) }
+    }
+
+    async fn run(&self) -> ToolResult {
+        self.task.gate.chain().consult(self.tool())?;
+        match &*self.call.name {
+            "shell" => shell::run(self).await,
+            "read" => read::run(self).await,
+            "write" => write::run(self),
+            "edit" => edit::run(self),
+            "fetch" => fetch::run(self).await,
+            "ask" => ask::run(self),
+            "memory" => memory::run(self),
+            "glob" if self.caller == Caller::Script => glob::run(self),
+            other => {
+                let names: Vec<_> = offered(self.task).iter().map(|tool| tool.name).collect();
+                Err(ToolError::Failed(format!("there is no tool `{other}`. The tools are: {}.", names.join(", "))))
+            }
+        }
+    }
+
+    fn finish(&self, ended: Ended, Output { text, image }: Output) -> Result<(), Error> {
+        self.record_intent()?;
+        // Masking comes before any cut, which could otherwise leave most of a key behind.
+        let text = self.task.secrets.mask(text);
+        let text = match self.caller {
+            Caller::Model { room } if text.len() > room + 500 => {
+                let seq = self.task.state().open_call.as_ref().map_or(0, |(seq, _)| *seq);
+                let copy = self.task.dir.borrow().keep_output(seq, &text)?;
+                text::clip(&text, room, &format!("{} bytes cut; read {} for more", text.len() - room, copy.display()))
+                    .into()
+            }
+            Caller::Model { .. } if text.trim().is_empty() => "(no output)".into(),
+            _ => text.into(),
+        };
+        self.task.record(Event::ToolFinished(Outcome { id: self.call.id.clone(), ended, text, image }))
+    }
+}
+
+/// Carries out a call and records its outcome. Says `false` if an earlier run had left it unfinished.
+pub async fn answer(task: &Task, call: &Call, caller: Caller) -> Result<bool, Halt> {
+    let invocation = Invocation { task, call, caller };
+    if task.state().open_call.is_some() && !IDEMPOTENT.contains(&&*call.name) {
+        invocation.finish(Ended::Interrupted, INTERRUPTED.to_owned().into())?;
+        return Ok(false);
+    }
+    match invocation.run().await {
+        Ok(output) => invocation.finish(Ended::Ok, output)?,
+        Err(ToolError::Failed(text)) => invocation.finish(Ended::Failed, text.into())?,
+        Err(ToolError::Denied(reason)) => {
+            task.record(Event::ToolDenied { call: call.clone(), reason: text::head(&reason, 4000).into() })?
+        }
+        Err(ToolError::Halt(halt)) => return Err(halt),
+    }
+    Ok(true)
+}
+
+/// Closes a call that was planned to follow an interrupted one, and may depend on it.
+pub fn skip(task: &Task, call: &Call) -> Result<(), Error> {
+    let text = "not run, because the call before it was interrupted.".to_owned();
+    Invocation { task, call, caller: Caller::Script }.finish(Ended::Interrupted, text.into())
+}
+
+/// Reads a count that a model may have written as a string or with a fraction.
+fn lenient_count<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let value: Value = serde::Deserialize::deserialize(deserializer)?;
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|number| *number >= 0.0);
+    if value.is_null() {
+        Ok(None)
+    } else {
+        number.map(|number| Some(number as u64)).ok_or(serde::de::Error::custom("expected a number, 0 or more"))
+    }
+}

@@ -1,0 +1,166 @@
+//! `shell`: a command in the task's sandbox.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Caller, Invocation, ToolError, ToolResult, failed_on, parameters};
+use crate::gate::{Permit, Run};
+use crate::model::ToolSpec;
+use crate::sandbox::{Access, Capture, Command, Finished, Level};
+use crate::task::Task;
+use crate::task::event::Event;
+use crate::text;
+use crate::units::Span;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+/// Linux passes no longer argument to a program.
+const MOST_COMMAND_BYTES: usize = 100_000;
+const NO_NETWORK: [&str; 9] = [
+    "Could not resolve",
+    "Couldn't resolve",
+    "failure in name resolution",
+    "Name or service not known",
+    "Network is unreachable",
+    "EAI_AGAIN",
+    "ENOTFOUND",
+    "Couldn't connect to server",
+    "Failed to establish a new connection",
+];
+const NO_ACCESS: [&str; 3] = ["Read-only file system", "Permission denied", "No such file or directory"];
+
+pub fn spec() -> ToolSpec {
+    ToolSpec {
+        name: "shell",
+        description: "Run a bash command, starting in the workspace. No stdin or terminal. Background processes live on between calls. timeout: seconds, default 300.",
+        parameters: parameters(json!({"command": "string", "timeout?": "number"})),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Arguments {
+    command: Line,
+    timeout: Option<Span>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string")]
+enum Line {
+    Bash(String),
+    Words(Vec<String>),
+}
+
+pub fn bash(script: &str) -> Vec<String> {
+    vec!["bash".into(), "-c".into(), script.into()]
+}
+
+pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
+    let Arguments { command, timeout } = invocation.arguments()?;
+    let argv = match command {
+        Line::Bash(script) => bash(&script),
+        Line::Words(words) => words,
+    };
+    if argv.is_empty() || argv.iter().map(String::len).sum::<usize>() > MOST_COMMAND_BYTES {
+        return Err(ToolError::Failed(format!(
+            "a command must have 1 to {MOST_COMMAND_BYTES} bytes. Use `write` for long text."
+        )));
+    }
+    let timeout = timeout.map(|span| span.0).filter(|timeout| !timeout.is_zero()).unwrap_or(DEFAULT_TIMEOUT);
+    let (task, split) = (invocation.task, invocation.caller == Caller::Script);
+    let finished = execute(task, || invocation.admit(|| Run(Command { argv: argv.clone(), timeout, split }))).await?;
+    let (succeeded, ending) = (finished.succeeded(), finished.ending());
+    if !split {
+        let mut text = String::from_utf8_lossy(&finished.stdout.into_bytes()).into_owned();
+        for note in hint(task, &text, succeeded).into_iter().chain(ending) {
+            text += &format!("{}[{note}]", if text.is_empty() || text.ends_with('\n') { "" } else { "\n" });
+        }
+        return if succeeded { Ok(text.into()) } else { Err(ToolError::Failed(text)) };
+    }
+    if !succeeded {
+        let said = [finished.stdout, finished.stderr]
+            .map(|capture| text::tail(&String::from_utf8_lossy(&capture.into_bytes()), 2000).to_owned());
+        return Err(ToolError::Failed(format!("{}{}", said.concat(), ending.join("; "))));
+    }
+    if finished.stdout.lost > 0 {
+        return Err(ToolError::Failed(format!(
+            "the output is over {}; send it to a file",
+            bytesize::ByteSize(Capture::LIMIT as u64)
+        )));
+    }
+    Ok(String::from_utf8_lossy(&finished.stdout.into_bytes()).into_owned().into())
+}
+
+/// Runs the command that `admit` permits, once the sandbox stands.
+pub async fn execute(
+    task: &Task,
+    admit: impl FnOnce() -> Result<Permit<Run>, ToolError>,
+) -> Result<Finished, ToolError> {
+    let (level, earlier) = task.gate.prepare_sandbox().await?;
+    if task.state().sandbox != Some(level) {
+        task.record(Event::SandboxStarted { level })?;
+    }
+    let finished = task.gate.run(admit()?).await;
+    task.mend_dir(false)?;
+    let mut finished = finished.map_err(failed_on("the command did not start"))?;
+    finished.notes.splice(..0, earlier);
+    finished.notes.iter().filter(|note| note.contains("protected")).try_for_each(|note| task.notice(note))?;
+    Ok(finished)
+}
+
+impl Finished {
+    pub fn succeeded(&self) -> bool {
+        self.status.is_some_and(|status| status.success())
+    }
+
+    /// All that there is to say beyond the output.
+    pub fn ending(&self) -> Vec<String> {
+        let status = self.status.filter(|status| !status.success()).map(|status| match status.signal() {
+            Some(signal) => format!("killed by signal {signal}"),
+            None => format!("exit code {}", status.code().unwrap_or_default()),
+        });
+        self.notes.iter().cloned().chain(status).collect()
+    }
+}
+
+/// A program reports the sandbox's refusal as a broken network or a missing file. This says what it was.
+fn hint(task: &Task, output: &str, succeeded: bool) -> Option<String> {
+    let output = text::tail(output, if succeeded { 1000 } else { 4000 });
+    if task.state().sandbox == Some(Level::Off) {
+        return None;
+    }
+    if !succeeded && NO_NETWORK.iter().any(|mark| output.contains(mark)) {
+        return Some(
+            "the sandbox denies commands the network. `fetch` reaches the hosts in the policy's `[network] allow`"
+                .into(),
+        );
+    }
+    let complaints = output.lines().filter(|line| NO_ACCESS.iter().any(|mark| line.contains(mark)));
+    let words = complaints
+        .flat_map(|line| line.split([' ', '\'', '"', '`', ':', '‘', '’']).skip(1).map(move |word| (line, word)));
+    words.filter(|(_, word)| word.starts_with(['/', '.']) || !task.gate.chain().writes_anywhere()).find_map(
+        |(line, word)| {
+            let path = task
+                .gate
+                .locate(Path::new(word))
+                .ok()
+                .filter(|path| !path.starts_with("/proc") && !path.starts_with("/dev"))?;
+            let verb = match task.gate.access(&path).ok()? {
+                Access::None if !line.contains(NO_ACCESS[0]) => "read",
+                Access::None | Access::Read if !line.contains(NO_ACCESS[2]) => "write",
+                _ => return None,
+            };
+            let place = if word.starts_with(['/', '.']) {
+                path.display().to_string()
+            } else {
+                task.origin.workspace.display().to_string()
+            };
+            Some(format!(
+                "the sandbox denies {verb} access to {place}. The policy's `[files] {verb}` would have to list it"
+            ))
+        },
+    )
+}
