@@ -1,6 +1,6 @@
-//! Decides whether this target has a sandbox, and links the C++ runtime statically where it can.
+//! Decides whether this target has a sandbox, and links the binary for a fast start.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
@@ -14,18 +14,21 @@ fn main() {
     if linux && ["x86_64", "aarch64"].contains(&&*cfg("ARCH")) && env::var_os("EVA_BUILD_WITHOUT_SANDBOX").is_none() {
         println!("cargo::rustc-cfg=linux_sandbox");
     }
-    if linux && cfg("ENV") == "gnu" && env::var("HOST") == env::var("TARGET") {
-        prefer_static_cpp_runtime();
+    if linux && cfg("ENV") == "gnu" && !cfg("FEATURE").contains("crt-static") && env::var("HOST") == env::var("TARGET")
+    {
+        // Relocating the binary's tables would dirty most of a megabyte in every process.
+        println!("cargo::rustc-link-arg-bins=-no-pie");
+        let folder = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
+        println!("cargo::rustc-link-search=native={}", folder.display());
+        link_statically("libstdc++.a", &folder.join("libstdc++.a"));
+        link_statically("libgcc_eh.a", &folder.join("libgcc_s.a"));
     }
 }
 
-/// Loading libstdc++ for Luau would be a large share of every start. The linker takes the first
-/// match on its search path, so a folder that holds only the archive selects it.
-fn prefer_static_cpp_runtime() -> Option<()> {
+/// Each shared library is loaded at every start. The linker takes the first match on its search
+/// path, so an archive in an earlier folder stands in for one, where the compiler has that archive.
+fn link_statically(archive: &str, stand_in: &Path) -> Option<u64> {
     let compiler = env::var("CXX").unwrap_or("c++".into());
-    let found = Command::new(compiler).arg("-print-file-name=libstdc++.a").output().ok()?;
-    let folder = PathBuf::from(env::var_os("OUT_DIR")?);
-    fs::copy(String::from_utf8(found.stdout).ok()?.trim(), folder.join("libstdc++.a")).ok()?;
-    println!("cargo::rustc-link-search=native={}", folder.display());
-    Some(())
+    let found = Command::new(compiler).arg(format!("-print-file-name={archive}")).output().ok()?;
+    fs::copy(String::from_utf8(found.stdout).ok()?.trim(), stand_in).ok()
 }

@@ -12,11 +12,11 @@ use crate::text;
 use crate::tools::MOST_RESULT_BYTES;
 
 /// Old results shrink at this size however large the window is, as each one is paid for at every step.
-const MOST_WHOLE_RESULTS: usize = 160_000;
+const MOST_WHOLE_RESULTS: usize = 128_000;
 /// The newest turns, up to this size, are always left as they are.
-const MOST_KEPT: usize = 40_000;
+const MOST_KEPT: usize = 32_000;
 /// Likewise for the steps that remain once results have shrunk.
-const MOST_OLD_STEPS: usize = 120_000;
+const MOST_OLD_STEPS: usize = 80_000;
 const MOST_SUMMARY: usize = 12_000;
 
 const SUMMARY_REQUEST: &str = "Below is the record of an agent's work on a task. It will be replaced by your summary, from which the agent must go on \
@@ -121,7 +121,7 @@ fn shrink(task: &Task, before: usize) -> Result<(), Halt> {
 /// If the model cannot write the summary, the list of steps stands in for it.
 async fn summarize(agent: &Agent, before: usize) -> Result<(), Halt> {
     let (task, window) = (&agent.task, window_bytes(agent)?);
-    let request = format!("{SUMMARY_REQUEST}\n\n{}", record_of(task, before, (window / 2).min(2 * MOST_OLD_STEPS)));
+    let request = format!("{SUMMARY_REQUEST}\n\n{}", record_of(task, before, (window / 2).min(3 * MOST_OLD_STEPS)));
     let room = (window / 10).min(MOST_SUMMARY);
     let text = match agent.models.answer(task, Purpose::Summary, &request).await {
         Ok(summary) => format!(

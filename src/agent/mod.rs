@@ -35,7 +35,7 @@ impl Agent {
     /// Checks all that the caller gave, and only then takes the task on.
     pub fn open(home: Rc<Home>, launch: &Launch, progress: Progress) -> Result<Self> {
         let mut prepared = Prepared::new(home.clone(), launch, crate::script::source::load)?;
-        let watcher = Watcher::new(&prepared.dir)?;
+        let watcher = Watcher::new()?;
         mail::check(&prepared.dir)?;
         let checks = Checks::new(&prepared.settings, &launch.dir)?;
         let models = Models::new(&prepared);
@@ -105,6 +105,7 @@ impl Agent {
         // A reply that is still being written gets time to be finished, even with no wait.
         let patience = deadline.max(Instant::now() + watch::WRITERS_TIME);
         loop {
+            self.watcher.listen(&self.task).await;
             let reply = self.reply_state();
             if self.stop_is_asked() && self.task.state().phase == Phase::Done && reply == mail::Arrival::None {
                 return self.task.dir.borrow().remove(dir::STOP).map(|_| false);

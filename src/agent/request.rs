@@ -14,7 +14,7 @@ const FIRST_DELAY: Duration = Duration::from_millis(500);
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
 
 pub enum Setback {
-    /// The prompt was too long, and the journal now has a smaller window.
+    /// The prompt was too long. After a turn, the journal has a smaller window.
     Overflow,
     Halt(Halt),
 }
@@ -92,6 +92,7 @@ impl Models {
             let (model, in_turn) = (self.current()?, matches!(question, Question::Turn(_)));
             let has_fallback = self.all.as_ref().is_ok_and(|all| self.current.get() + 1 < all.len());
             match fault.kind {
+                FaultKind::Overflow(_) if !in_turn => return Err(Setback::Overflow),
                 FaultKind::Overflow(stated) => {
                     // A limit that the prompt seemed to be under means that the estimate was too low.
                     let tokens = stated.filter(|stated| *stated < tokens).unwrap_or(tokens * 9 / 10);

@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use crate::error::{At, Result};
 use crate::gate::Exceeded;
 use crate::task::bell::Bell;
-use crate::task::dir::{STOP, TaskDir};
+use crate::task::dir::STOP;
 use crate::task::event::Halt;
 use crate::task::{Task, mail};
 
@@ -28,10 +28,10 @@ struct Senses {
 }
 
 impl Watcher {
-    pub fn new(dir: &TaskDir) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let (interrupt, terminate) =
             (signal(SignalKind::interrupt()).at("SIGINT")?, signal(SignalKind::terminate()).at("SIGTERM")?);
-        Ok(Self(Senses { bell: Bell::new(&dir.folder)?, interrupt, terminate }.into()))
+        Ok(Self(Senses { bell: Bell::new()?, interrupt, terminate }.into()))
     }
 
     /// Returns only with a reason to end the agent's work at once.
@@ -44,12 +44,18 @@ impl Watcher {
     }
 
     async fn look(&self, task: &Task) -> Result<(), Halt> {
+        self.listen(task).await;
         let (left, writing) = check(task)?;
         tokio::select! {
             paused = self.pause(left, writing) => paused,
             () = async { task.changed().await; tokio::time::sleep(STATUS_DELAY).await } => Ok(()),
         }?;
         Ok(task.publish_status_unless_fresh(STATUS_DELAY)?)
+    }
+
+    /// Comes before each look at the directory, so that nothing arrives unheard in between.
+    pub async fn listen(&self, task: &Task) {
+        self.0.lock().await.bell.hang(&task.dir.borrow().folder);
     }
 
     /// Sleeps until something may have changed.

@@ -45,6 +45,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a task in a new directory under the home; piped input is added to the prompt
     Run(Box<run::Arguments>),
@@ -60,8 +61,7 @@ enum Command {
     Reply(reply::Arguments),
     /// Approve a request, or list those that wait
     Approve(approve::Arguments),
-    /// Refuse a request
-    #[command(mut_arg("id", |id| id.required(true)))]
+    /// Refuse a request, or list those that wait
     Deny(approve::Arguments),
     /// Check the journals
     #[command(subcommand)]

@@ -26,7 +26,9 @@ pub fn has_writer(file: &File) -> Option<bool> {
         match fcntl(file, libc::F_SETLEASE, libc::F_RDLCK) {
             Ok(()) => fcntl(file, libc::F_SETLEASE, libc::F_UNLCK).ok().map(|()| false),
             Err(error) if error.raw_os_error() != Some(libc::EAGAIN) => None,
-            Err(_) => rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type != rustix::fs::NFS_SUPER_MAGIC).then_some(true),
+            Err(_) => rustix::fs::fstatfs(file)
+                .is_ok_and(|system| system.f_type != rustix::fs::NFS_SUPER_MAGIC)
+                .then_some(true),
         }
     }
     #[cfg(not(target_os = "linux"))]

@@ -19,10 +19,15 @@ pub struct Bell {
 }
 
 impl Bell {
-    /// Rings for as long as `folder` stays open.
-    pub fn new(folder: &Folder) -> Result<Self> {
-        let signal = signal(SignalKind::io()).at("SIGIO")?;
-        Ok(Self { signal, poll: if notices::signal_on_new_entries(folder.handle()) { SLOW_POLL } else { FAST_POLL } })
+    pub fn new() -> Result<Self> {
+        Ok(Self { signal: signal(SignalKind::io()).at("SIGIO")?, poll: FAST_POLL })
+    }
+
+    /// Rings for what appears in `folder` from now on, for as long as it stays open.
+    pub fn hang(&mut self, folder: &Folder) {
+        if notices::signal_on_new_entries(folder.handle()) {
+            self.poll = SLOW_POLL;
+        }
     }
 
     /// Returns when it may be worth looking, and after `at_most` at the latest.

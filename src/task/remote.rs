@@ -21,7 +21,8 @@ async fn follow(home: &Home, id: &str, enough: impl Fn(&State) -> bool) -> Resul
     let (mut reader, mut state) = (Reader::open(&journal)?, State::default());
     state.catch_up(&mut reader)?;
     let folder = Folder::open(&state.origin.dir).ok();
-    let (mut bell, mut poll) = (folder.as_ref().map(Bell::new).transpose()?, Duration::from_millis(1));
+    let (mut bell, mut poll) = (Bell::new()?, Duration::from_millis(1));
+    folder.iter().for_each(|folder| bell.hang(folder));
     loop {
         let alive = Writer::is_held(&journal);
         state.catch_up(&mut reader)?;
@@ -31,10 +32,7 @@ async fn follow(home: &Home, id: &str, enough: impl Fn(&State) -> bool) -> Resul
         if !alive || enough(&state) {
             return Ok((state, alive));
         }
-        match &mut bell {
-            Some(bell) => bell.rung(poll).await,
-            None => tokio::time::sleep(poll).await,
-        }
+        bell.rung(poll).await;
         poll = if state.phase == Phase::Running { (poll * 2).min(SLOWEST_POLL) } else { Duration::from_millis(2) };
     }
 }

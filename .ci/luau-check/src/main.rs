@@ -1,0 +1,21 @@
+//! Runs Luau's type checker: `luau-check DEFINITIONS FILE...`.
+//!
+//! It is a crate of its own because it links a second copy of Luau.
+
+use std::error::Error;
+use std::fs::read_to_string;
+use std::process::ExitCode;
+
+fn main() -> Result<ExitCode, Box<dyn Error>> {
+    let mut files = std::env::args().skip(1);
+    let mut checker = luau_analyze::Checker::new()?;
+    checker.add_definitions(&read_to_string(files.next().ok_or("no definitions")?)?)?;
+    let mut code = ExitCode::SUCCESS;
+    for file in files {
+        for problem in checker.check(&read_to_string(&file)?)?.diagnostics {
+            println!("{file}:{}: {}", problem.line + 1, problem.message);
+            code = ExitCode::FAILURE;
+        }
+    }
+    Ok(code)
+}

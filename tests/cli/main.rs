@@ -1,0 +1,20 @@
+//! The real binary, from outside.
+#![allow(clippy::unwrap_used)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod budget;
+mod context;
+mod crash;
+mod examples;
+mod journal;
+mod lua;
+mod model;
+mod people;
+mod policy;
+mod sandbox;
+mod steering;
+mod task;
+mod tools;
+mod verify;
