@@ -2,11 +2,30 @@
 
 export type Task = { input: string, round: number }
 
+-- The keys of task.json, and these.
+export type Spec = { input: string?, name: string?, after: { string }?, reply: string?, [string]: any }
+
+export type Child = {
+	name: string,
+	-- A task's state, or "skipped" if one that it comes after is not done.
+	state: string,
+	dir: string,
+	result: string?,
+	-- The bytes of the result.
+	size: number,
+	error: string?,
+	question: string?,
+}
+
 declare eva: {
 	-- A tool's bare, whole result. Raises an error when the call is denied or fails.
 	call: (tool: string, arguments: { [string]: any }) -> string,
 	-- A model's answer, without tools.
 	model: (prompt: string) -> string,
+	-- Runs children side by side, and gives their outcomes in order.
+	spawn: (specs: { Spec | string }) -> { Child },
+	-- The tokens that the model takes.
+	window: () -> number,
 	-- The readable paths that match, sorted. `**` crosses folders.
 	glob: (pattern: string) -> { string },
 	-- Adds a line to output.txt.

@@ -14,7 +14,8 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, Stat, mkdirat, openat, renameat, statat, unlinkat};
 use rustix::io::Errno;
 
-use crate::text::optional;
+use crate::error::At;
+use crate::text::{self, optional};
 
 const CAREFUL: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 /// Passing through a directory needs no right to list it, where the system can say so.
@@ -143,6 +144,20 @@ pub fn resolve(path: &Path) -> Resolved {
         }
     }
     Resolved { path: here, links }
+}
+
+/// Whether whoever named a file may read it. eva reads it outside the sandbox, and may quote it in an error.
+pub type MayRead<'a> = &'a dyn Fn(&Path) -> bool;
+
+/// Reads a policy or a script, if it exists.
+pub fn read_named(file: &Path, may_read: MayRead) -> crate::error::Result<Option<String>> {
+    let real = resolve(file).path;
+    if !may_read(&real) {
+        return Err("denied: the parent task may not read this").input_at(file);
+    }
+    let opened = Folder::open(real.parent().unwrap_or(&real))
+        .and_then(|folder| folder.read(real.file_name().unwrap_or_default()));
+    optional(opened.and_then(|opened| text::read(opened, text::SETTINGS_LIMIT))).input_at(file)
 }
 
 /// The link-free absolute form of a path that may start at the current directory.

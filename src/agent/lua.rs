@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde_json::{Value, json};
 
 use super::request::Setback;
-use super::{Agent, verify, watch};
+use super::{Agent, children, verify, watch};
 use crate::error::At;
 use crate::script::{Answer, Machine};
 use crate::task::conversation::Call;
@@ -14,7 +14,10 @@ use crate::task::settings::Script;
 use crate::task::state::Answered;
 use crate::tools::{self, Caller};
 
-const FUNCTIONS: [&str; 5] = ["call", "model", "glob", "log", "now"];
+const FUNCTIONS: [&str; 7] = ["call", "model", "spawn", "glob", "log", "now", "window"];
+
+/// What a script is told of a model whose window is not known.
+const MODEST_WINDOW: u64 = 32_000;
 
 pub async fn run(agent: &Agent, script: &Script) -> Result<String, Halt> {
     let task = &agent.task;
@@ -32,6 +35,9 @@ pub async fn run(agent: &Agent, script: &Script) -> Result<String, Halt> {
             return Err(Halt::Failed(error));
         }
     };
+    if let Some(undone) = children::settle(task).await? {
+        return Err(Halt::Failed(undone));
+    }
     agent.checks.verify(task, &answer).await?.map_err(|faults| verify::unverified(&faults))
 }
 
@@ -50,10 +56,14 @@ struct Host<'a> {
 impl Host<'_> {
     async fn serve(&mut self, name: &str, arguments: Vec<Value>) -> Result<Answer, Halt> {
         let task = &self.agent.task;
+        let gives_json = matches!(name, "glob" | "spawn");
         let (name, arguments) = match (name, &arguments[..]) {
             ("call", [Value::String(tool)]) => (&**tool, json!({})),
             ("call", [Value::String(tool), arguments @ Value::Object(_)]) => (&**tool, arguments.clone()),
             ("glob", [pattern @ Value::String(_)]) => ("glob", json!({"pattern": pattern})),
+            ("spawn", [tasks @ Value::Array(_)]) => ("spawn", json!({"tasks": tasks})),
+            ("spawn", [Value::Object(none)]) if none.is_empty() => return Ok(Ok(json!([]))),
+            ("window", _) => ("eva.window", Value::Null),
             ("model", [Value::String(text)]) if !text.trim().is_empty() => ("eva.model", json!(text)),
             ("log", [text]) => ("eva.log", text.clone()),
             ("now", _) => ("eva.now", Value::Null),
@@ -65,6 +75,7 @@ impl Host<'_> {
             Some(earlier) => earlier,
             None if open.is_some_and(|open| open != call.fingerprint()) => return Err(strayed()),
             None => {
+                task.take_slot().await?;
                 watch::check(task)?;
                 self.perform(&call).await?;
                 task.take_answered().ok_or_else(strayed)?
@@ -74,7 +85,7 @@ impl Host<'_> {
             return Err(strayed());
         }
         let parsed = |text: Value| serde_json::from_str(text.as_str().unwrap_or_default()).unwrap_or_default();
-        Ok(if call.name == "glob" { answered.result.map(parsed) } else { answered.result })
+        Ok(if gives_json { answered.result.map(parsed) } else { answered.result })
     }
 
     /// Leaves the result in the journal, so that the script sees the same now as in a later run.
@@ -83,6 +94,7 @@ impl Host<'_> {
         let value = match &*call.name {
             "eva.log" => Value::Null,
             "eva.now" => json!(std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0),
+            "eva.window" => json!(self.agent.models.window(task)?.unwrap_or(MODEST_WINDOW)),
             "eva.model" => return self.ask_model(call).await,
             _ => return tools::answer(task, call, Caller::Script).await.map(drop),
         };

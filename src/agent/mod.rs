@@ -1,7 +1,10 @@
 //! Runs a task: its agent, a watcher beside it, and the wait for another round.
 
+mod children;
 mod context;
+pub mod desk;
 mod lua;
+pub mod map;
 mod model_loop;
 mod prompt;
 mod request;
@@ -22,7 +25,8 @@ use crate::task::status::Phase;
 use crate::task::{Prepared, Progress, Task, dir, index, mail};
 use request::Models;
 use verify::Checks;
-use watch::Watcher;
+pub use verify::compile_schema;
+use watch::{ParentLines, Watcher};
 
 pub struct Agent {
     pub task: Task,
@@ -33,8 +37,8 @@ pub struct Agent {
 
 impl Agent {
     /// Checks all that the caller gave, and only then takes the task on.
-    pub fn open(home: Rc<Home>, launch: &Launch, progress: Progress) -> Result<Self> {
-        let mut prepared = Prepared::new(home.clone(), launch, crate::script::source::load)?;
+    pub fn open(home: Rc<Home>, launch: Launch, progress: Progress) -> Result<Self> {
+        let mut prepared = Prepared::new(home.clone(), &launch, crate::script::source::load)?;
         let watcher = Watcher::new()?;
         mail::check(&prepared.dir)?;
         let checks = Checks::new(&prepared.settings, &launch.dir)?;
@@ -42,10 +46,16 @@ impl Agent {
         prepared.settings.model = models.current().ok().map(|model| model.id.clone()).or(prepared.settings.model);
         // A Lua agent may never need a model, and neither a stored answer nor a stop does.
         let origin = prepared.start.origin();
+        let is_new = |(receipt, _): &&(String, String)| {
+            prepared.start.state().is_some_and(|state| !state.receipts.contains(receipt))
+        };
+        if let Some((receipt, text)) = launch.reply.as_ref().filter(is_new) {
+            mail::post(&home, &origin.id, Some(receipt), text)?;
+        }
         let done = prepared.start.state().is_some_and(|state| state.phase == Phase::Done);
         let stored = done && mail::reply_arrival(&prepared.dir, &home, &origin.id) == mail::Arrival::None;
         let stopping = prepared.dir.folder.stat(dir::STOP).is_some();
-        if (origin.script.is_none() && !stored && !stopping) || launch.model.is_some() {
+        if (origin.script.is_none() && !stored && !stopping) || launch.model.is_some() || needs_model(&launch) {
             models.current()?;
         }
         Ok(Self { task: Task::accept(prepared, catalog::key_variables(&home), progress)?, models, checks, watcher })
@@ -69,12 +79,13 @@ impl Agent {
     }
 
     /// Works until the task ends, or rests for longer than `wait`. `working` is what `start` said.
-    pub async fn run(&self, mut working: bool, wait: Duration) -> Result<()> {
+    pub async fn run(&self, mut working: bool, wait: Duration, mut parent: Option<ParentLines>) -> Result<()> {
         loop {
             if working {
                 let ending = tokio::select! {
                     biased;
                     halt = self.watcher.watch(&self.task) => Err(halt),
+                    halt = watch::hear_parent(&self.task, parent.as_mut()) => Err(halt),
                     ending = self.work() => ending,
                 };
                 self.finish(ending).await?;
@@ -141,12 +152,17 @@ impl Agent {
     /// Whether a resting task has been given something to do.
     fn is_woken(&self) -> Result<bool> {
         let state = self.task.state();
-        let decided = match &state.wait {
-            Some(Wait::Approval(id)) if state.phase == Phase::Waiting => index::verdict(&self.task.home, id)?.is_some(),
-            _ => false,
-        };
+        let decided = index::any_decided(&self.task.home, state.approvals())?;
         let more_checks = state.phase == Phase::Done && self.task.settings.check_count() > state.settings.check_count();
         let stopped = state.phase == Phase::Waiting && self.stop_is_asked();
         Ok(decided || more_checks || stopped || self.reply_state() == mail::Arrival::Ready)
     }
+}
+
+/// Rather than fail each item of a map for want of a model, the map is refused.
+fn needs_model(launch: &Launch) -> bool {
+    let job = launch.input.as_deref().filter(|_| launch.agent.as_deref() == Some(map::AGENT));
+    let job = job.and_then(|input| serde_json::from_str::<map::Job>(input).ok());
+    launch.agent.as_deref() == Some("plan")
+        || job.is_some_and(|job| job.reduce.is_some() || !job.each.contains_key("agent"))
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::request::Setback;
-use super::{Agent, context, prompt, verify, watch};
+use super::{Agent, children, context, prompt, verify, watch};
 use crate::model::ToolSpec;
 use crate::task::Task;
 use crate::task::conversation::{Call, Next};
@@ -22,6 +22,7 @@ pub async fn run(agent: &Agent) -> Result<String, Halt> {
     }
     let (mut calls_as_text, mut warned) = (0, false);
     loop {
+        task.take_slot().await?;
         watch::check(task)?;
         match next(task) {
             Next::Model => {
@@ -93,6 +94,10 @@ fn check_repeats(task: &Task, warned: &mut bool) -> Result<(), Halt> {
 /// The result, unless the answer is refused or a late message needs another request.
 async fn conclude(agent: &Agent, text: &str) -> Result<Option<String>, Halt> {
     let task = &agent.task;
+    if let Some(undone) = children::settle(task).await? {
+        task.correct(format!("{undone}\nSee to that work, or use `ask` if you cannot, before you answer again."))?;
+        return Ok(None);
+    }
     let result = match agent.checks.verify(task, text).await? {
         Ok(result) => result,
         Err(faults) => {

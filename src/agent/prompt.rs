@@ -24,6 +24,9 @@ pub fn system(task: &Task, tools: &[ToolSpec]) -> String {
         lines.extend((!paths.is_empty()).then(|| format!("Also open: {}", paths.join(", "))));
         lines.push(format!("Hosts: {}", if hosts.is_empty() { "none".into() } else { hosts.join(", ") }));
     }
+    if !task.origin.lineage.ancestors.is_empty() && task.gate.chain().writes_anywhere() {
+        lines.push("You are a subagent. Other agents share this workspace and checkout: touch only what your task needs, and leave git commits to the root agent.".into());
+    }
     lines.push(format!("Date: {} UTC", text::head(&task.state().created, "YYYY-MM-DD".len())));
     let settings = &task.settings;
     lines.extend(

@@ -50,7 +50,8 @@ impl Models {
             }
             model => Ok(model),
         };
-        let named = settings.model_flag.as_deref().or(settings.spec.model.as_deref());
+        let inherited = settings.inherited.as_ref().and_then(|inherited| inherited.model.as_deref());
+        let named = settings.model_flag.as_deref().or(settings.spec.model.as_deref()).or(inherited);
         let all = catalog::choose(home, named, settings.model.as_deref()).and_then(|first| {
             [&first].into_iter().chain(home.config.fallback.iter().filter(|id| **id != first)).map(find).collect()
         });
@@ -91,6 +92,11 @@ impl Models {
             };
             let (model, in_turn) = (self.current()?, matches!(question, Question::Turn(_)));
             let has_fallback = self.all.as_ref().is_ok_and(|all| self.current.get() + 1 < all.len());
+            if fault.kind == FaultKind::RateLimit {
+                // While the rest of the tree gets answers, this task's turn will come.
+                let answered = task.gate.ledger.borrow().slow_down(fault.wait.unwrap_or_default())?;
+                retries.made *= u32::from(std::mem::replace(&mut retries.answered, answered) == answered);
+            }
             match fault.kind {
                 FaultKind::Overflow(_) if !in_turn => return Err(Setback::Overflow),
                 FaultKind::Overflow(stated) => {
@@ -125,13 +131,22 @@ impl Models {
 
     /// One request with its records. A fault comes with the request's estimated tokens.
     async fn attempt(&self, task: &Task, question: Question<'_>) -> Result<Result<String, (Fault, u64)>, Halt> {
+        let turn = task.gate.ledger.borrow().take_turn()?;
+        if !turn.is_zero() {
+            tokio::time::sleep(turn).await;
+        }
         let (model, (request, tokens)) = (self.current()?, self.build(task, question)?);
         let (reserved, request_bytes) =
             (Usage { input_tokens: tokens, ..Usage::default() }.priced(model.price), request.bytes());
-        let spent = (task.state().steps, task.state().usage);
+        let spent = (task.state().steps, task.state().total_usage());
         let journal = || task.record(Event::ModelRequested { model: model.id.clone(), reserved });
         let permit = task.gate.admit_model::<Halt>(spent, (reserved, model.price), journal)?;
-        match model.complete(&permit, request, reserved, self.window(task)?).await {
+        let completion = model.complete(&permit, request, reserved, self.window(task)?).await;
+        task.gate
+            .ledger
+            .borrow()
+            .settle(reserved, completion.as_ref().map_or_else(|fault| fault.usage, |whole| whole.usage))?;
+        match completion {
             Ok(Completion { reply, usage, trimmed_to }) => {
                 let text = task.secrets.mask(&reply.text).into_owned();
                 let purpose = if let Question::Alone(purpose, _) = question { purpose } else { Purpose::Turn };
@@ -198,6 +213,8 @@ fn advice(kind: FaultKind) -> Option<&'static str> {
 struct Retries {
     made: u32,
     advised: bool,
+    /// The requests of the tree that had been answered at the last 429.
+    answered: u64,
 }
 
 impl Retries {

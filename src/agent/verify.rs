@@ -26,7 +26,11 @@ pub struct Checks {
 impl Checks {
     /// Refuses checks that could never pass.
     pub fn new(settings: &Settings, dir: &Path) -> Result<Self> {
-        if !settings.spec.done_when.is_empty() && settings.launcher.consult("run").is_err() {
+        if settings
+            .commands()
+            .filter_map(|command| settings.judges_of(command))
+            .any(|(judges, tool)| judges.consult(tool).is_err())
+        {
             let cause = format!(
                 "{}: `done_when` needs to run commands, which the policy denies",
                 dir.join("task.json").display()
@@ -35,11 +39,8 @@ impl Checks {
                 Error::usage(cause).hint("pass the check as --done-when, which has the command line's authority")
             );
         }
-        let compile = |schema| {
-            jsonschema::validator_for(schema)
-                .map_err(|error| Error::usage(format!("output_schema is not a valid JSON Schema: {error}")))
-        };
-        Ok(Self { schemas: settings.schemas().map(compile).collect::<Result<_>>()? })
+
+        Ok(Self { schemas: settings.schemas().map(compile_schema).collect::<Result<_>>()? })
     }
 
     /// The result to publish, or what is wrong with the answer. The evidence is journalled.
@@ -73,6 +74,11 @@ impl Checks {
     }
 }
 
+pub fn compile_schema(schema: &Value) -> Result<Validator> {
+    jsonschema::validator_for(schema)
+        .map_err(|error| Error::usage(format!("output_schema is not a valid JSON Schema: {error}")))
+}
+
 /// Ends the task once it has used up its answers.
 pub fn count_attempt(task: &Task, faults: &str) -> Result<(), Halt> {
     let allowed = task.settings.spec.attempts.map_or(DEFAULT_ATTEMPTS, Into::into);
@@ -102,22 +108,24 @@ async fn run_commands(task: &Task) -> Result<Vec<Evidence>, Halt> {
         return Ok(Vec::new());
     }
     task.end_sandbox().await?;
-    let of_spec = &settings.spec.done_when;
+    let needs_person = |command: &&String| {
+        settings.judges_of(command).is_some_and(|(judges, tool)| judges.consult(tool).is_ok_and(|asks| asks))
+    };
+    let commands: Vec<_> = settings.commands().filter(needs_person).cloned().collect();
     // Once the result is up for approval, the checks have had theirs.
     let past_checks =
         task.state().approval.as_ref().is_some_and(|approval| matches!(approval.subject, Subject::Result { .. }));
-    let asks = !of_spec.is_empty() && !past_checks && settings.launcher.consult("run").is_ok_and(|asks| asks);
-    if asks && !task.approval(Subject::Checks { commands: of_spec.clone() })? {
+    if !commands.is_empty() && !past_checks && !task.approval(Subject::Checks { commands })? {
         return Err(Halt::Unverified("a person refused to let the checks run".into()));
     }
     let mut evidence = Vec::new();
     for command in settings.commands() {
-        let judges = if of_spec.contains(command) { &settings.launcher } else { &unjudged };
+        let (judges, tool) = settings.judges_of(command).unwrap_or((&unjudged, "run"));
         let journal = |_| task.record(Event::CheckRequested { command: command.clone() }).and_then(|()| task.commit());
         let check = Run(Command { argv: shell::bash(command), timeout: CHECK_TIMEOUT, split: false });
         let admit = || {
             task.gate
-                .admit_check(judges, Request { tool: "run", approved: true, journal: &journal }, check)
+                .admit_by(judges, Request { tool, approved: true, journal: &journal }, check)
                 .map_err(|refusal: Refusal| refusal.into())
         };
         let finished = shell::execute(task, admit).await.map_err(|error| match error {

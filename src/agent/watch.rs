@@ -2,14 +2,19 @@
 
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::io::{BufReader, Lines};
+use tokio::net::unix::pipe;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Mutex;
 
+use super::desk;
 use crate::error::{At, Result};
 use crate::gate::Exceeded;
 use crate::task::bell::Bell;
 use crate::task::dir::STOP;
-use crate::task::event::Halt;
+use crate::task::event::{Halt, MessageKind};
 use crate::task::{Task, mail};
 
 /// How long a message that is still being written can hold up an ending.
@@ -36,15 +41,20 @@ impl Watcher {
 
     /// Returns only with a reason to end the agent's work at once.
     pub async fn watch(&self, task: &Task) -> Halt {
+        let mut errands = FuturesUnordered::new();
         loop {
-            if let Err(halt) = self.look(task).await {
-                return halt;
+            let requests = task.gate.desk().map(desk::collect).into_iter().flatten();
+            errands.extend(requests.map(|(errand, back)| desk::serve(task, errand, back)));
+            tokio::select! {
+                looked = self.look(task) => if let Err(halt) = looked { return halt },
+                Some(()) = errands.next() => {}
             }
         }
     }
 
     async fn look(&self, task: &Task) -> Result<(), Halt> {
         self.listen(task).await;
+        task.record_children()?;
         let (left, writing) = check(task)?;
         tokio::select! {
             paused = self.pause(left, writing) => paused,
@@ -67,6 +77,20 @@ impl Watcher {
             () = bell.rung(if writing { at_most.min(WRITER_POLL) } else { at_most }) => Ok(()),
         }
     }
+}
+
+pub type ParentLines = Lines<BufReader<pipe::Receiver>>;
+
+/// Delivers what a parent passes down. Returns when the parent stops this task, or has died.
+pub async fn hear_parent(task: &Task, parent: Option<&mut ParentLines>) -> Halt {
+    let Some(parent) = parent else { return std::future::pending().await };
+    while let Ok(Some(line)) = parent.next_line().await {
+        let text = serde_json::from_str(&line).unwrap_or_default();
+        if let Err(error) = mail::deliver(task, MessageKind::Instruction, text, crate::units::new_id()) {
+            return error.into();
+        }
+    }
+    Halt::Stopped("because its parent ended".into())
 }
 
 /// Takes in what callers have said. Gives the time that is left, and whether a message is still being written.

@@ -21,5 +21,8 @@ pub async fn run(home: &Home, Arguments { id, json }: Arguments, approved: bool)
     let request = index::decide(home, &id, approved)?;
     let idle = remote::wake(home, &request.task, &id).await?;
     output::rows(json, [request], line)?;
-    idle.map_or(Ok(()), |state| super::run::resume(&state)).map(|()| 0)
+    if let Some(idle) = idle {
+        super::run::resume(&idle).await?;
+    }
+    Ok(0)
 }

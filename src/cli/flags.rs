@@ -61,7 +61,7 @@ pub struct TaskFlags {
 }
 
 impl TaskFlags {
-    pub fn launch(&self, dir: &Path, input: Option<String>) -> Result<Launch> {
+    pub fn launch(&self, dir: Option<&Path>, input: Option<String>) -> Result<Launch> {
         let absolute = |path: &Path| absolute(path).input_at(path);
         let schema = |file: &PathBuf| {
             let text =
@@ -69,20 +69,26 @@ impl TaskFlags {
             text::parse_json(&text).input_at(file)
         };
         Ok(Launch {
-            dir: absolute(dir)?,
+            dir: dir.map(absolute).transpose()?.unwrap_or_default(),
             cwd: absolute(".".as_ref())?,
             input,
             workspace: self.workspace.as_deref().map(absolute).transpose()?,
             policy: self.policy.clone(),
             model: self.model.clone(),
             agent: self.agent.clone(),
-            budget: Budget { steps: self.max_steps, time: self.timeout, tokens: self.max_tokens, usd: self.max_usd },
+            budget: Budget {
+                steps: self.max_steps,
+                time: self.timeout,
+                tokens: self.max_tokens,
+                usd: self.max_usd,
+                ..Budget::default()
+            },
             done_when: self.done_when.clone(),
             schema: self.schema.as_ref().map(schema).transpose()?,
             again: self.again,
-            only: None,
             verbose: self.verbose,
             background: self.background,
+            ..Launch::default()
         })
     }
 }

@@ -8,7 +8,7 @@ use super::output;
 use crate::error::Result;
 use crate::home::Home;
 use crate::journal::Reader;
-use crate::task::event::Record;
+use crate::task::event::{Event, Record};
 use crate::task::index;
 use crate::text::one_line;
 
@@ -25,11 +25,17 @@ pub fn run(home: &Home, Arguments { task, json }: Arguments) -> Result<u8> {
     let id = index::find(home, &task)?;
     let (mut reader, mut outcome) = (Reader::open(&home.task_journal(&id))?, Ok(0));
     let records = std::iter::from_fn(|| reader.next::<Record>().map_err(|error| outcome = Err(error)).ok()?);
+    let mut root = String::new();
     let events = records.map(|Record { seq, time, cause, event, .. }| {
+        let mut cause = (cause > 0).then(|| format!("{id}-{cause}"));
+        if let Event::Created(origin) = &event {
+            root = origin.root().into();
+            cause = origin.lineage.ancestors.last().map(|parent| format!("{parent}-{}", origin.lineage.cause));
+        }
         let (source, mut event) = (event.source(), json!(event));
         json!({
-            "id": format!("{id}-{seq}"), "time": time, "topic": event["topic"].take(), "task": id, "correlation_id": id,
-            "causation_id": (cause > 0).then(|| format!("{id}-{cause}")), "source": source, "payload": event["payload"].take(),
+            "id": format!("{id}-{seq}"), "time": time, "topic": event["topic"].take(), "task": id, "correlation_id": root,
+            "causation_id": cause, "source": source, "payload": event["payload"].take(),
         })
     });
     let line = |event: &Value| {

@@ -5,13 +5,14 @@ mod audit;
 mod flags;
 mod log;
 mod ls;
+mod map;
 mod output;
 mod reply;
 mod run;
 mod stop;
 mod wait;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::rc::Rc;
 
@@ -49,6 +50,8 @@ struct Cli {
 enum Command {
     /// Run a task in a new directory under the home; piped input is added to the prompt
     Run(Box<run::Arguments>),
+    /// Run a task for each item, side by side
+    Map(Box<map::Arguments>),
     /// List tasks, oldest first
     Ls(ls::Arguments),
     /// Show a task's events
@@ -68,6 +71,23 @@ enum Command {
     Audit(audit::Command),
 }
 
+/// Where this process runs. In a sandbox it has no home, and is a client of the agent around it.
+enum Place {
+    Outside(Rc<Home>),
+    Inside(PathBuf),
+}
+
+impl Place {
+    fn home(&self) -> Result<&Home> {
+        match self {
+            Self::Outside(home) => Ok(home),
+            Self::Inside(_) => {
+                Err(Error::usage("denied: an agent's shell has only --task-dir, run, map, wait, stop and reply"))
+            }
+        }
+    }
+}
+
 pub fn main() -> ExitCode {
     // eva starts itself for these, and they need neither a parser nor a home.
     let mut words = std::env::args_os().skip(1).map(|word| word.into_string().unwrap_or_default());
@@ -75,7 +95,7 @@ pub fn main() -> ExitCode {
         #[cfg(linux_sandbox)]
         Some("__warden") => return crate::sandbox::warden_main(),
         Some("__convert") => return crate::tools::convert::convert_main(&words.next().unwrap_or_default()),
-        Some("__task") => in_runtime(run::detached()),
+        Some("__task") => in_runtime(run::ordered()),
         _ => in_runtime(dispatch(Cli::parse())),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
@@ -99,17 +119,26 @@ async fn dispatch(cli: Cli) -> Result<u8> {
     if cli.command.is_none() && cli.task_dir.is_none() {
         return Err(Error::usage(format!("no task was given\n\n{}", Cli::command().render_help())));
     }
-    let home = Rc::new(Home::open()?);
+    let place = &match crate::agent::desk::around() {
+        Some(desk) => Place::Inside(desk),
+        None => Place::Outside(Home::open()?.into()),
+    };
     match cli.command {
-        None => run::task_dir(home, &cli.task_dir.unwrap_or_default(), cli.input, cli.flags).await,
-        Some(Command::Run(arguments)) => run::prompt(home, *arguments).await,
-        Some(Command::Ls(arguments)) => ls::run(&home, arguments),
-        Some(Command::Log(arguments)) => log::run(&home, arguments),
-        Some(Command::Wait(arguments)) => wait::run(&home, arguments).await,
-        Some(Command::Stop(arguments)) => stop::run(&home, arguments).await,
-        Some(Command::Reply(arguments)) => reply::run(&home, arguments).await,
-        Some(Command::Approve(arguments)) => approve::run(&home, arguments, true).await,
-        Some(Command::Deny(arguments)) => approve::run(&home, arguments, false).await,
-        Some(Command::Audit(command)) => audit::run(&home, command),
+        None => run::task_dir(place, cli.task_dir.as_deref(), cli.input, cli.flags).await,
+        Some(Command::Run(arguments)) => run::prompt(place, *arguments).await,
+        Some(Command::Map(arguments)) => map::run(place, *arguments).await,
+        Some(Command::Wait(arguments)) => wait::run(place, arguments).await,
+        Some(Command::Stop(arguments)) => stop::run(place, arguments).await,
+        Some(Command::Reply(arguments)) => reply::run(place, arguments).await,
+        Some(Command::Ls(arguments)) => ls::run(place.home()?, arguments),
+        Some(Command::Log(arguments)) => log::run(place.home()?, arguments),
+        Some(Command::Approve(arguments)) => approve::run(place.home()?, arguments, true).await,
+        Some(Command::Deny(arguments)) => approve::run(place.home()?, arguments, false).await,
+        Some(Command::Audit(command)) => audit::run(place.home()?, command),
     }
+}
+
+/// A task's name for the agent around this process, whose current directory is another.
+fn from_here(task: &Path) -> Result<PathBuf> {
+    std::path::absolute(task).input_at(task)
 }

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::{Place, from_here};
+use crate::agent::desk::{self, Errand};
 use crate::error::{Error, Result};
-use crate::home::Home;
 use crate::task::{index, remote};
 
 #[derive(clap::Args)]
@@ -15,10 +16,17 @@ pub struct Arguments {
     text: String,
 }
 
-pub async fn run(home: &Home, Arguments { task, text }: Arguments) -> Result<u8> {
+pub async fn run(place: &Place, Arguments { task, text }: Arguments) -> Result<u8> {
     if text.trim().is_empty() {
         return Err(Error::usage("the reply is empty"));
     }
-    let idle = remote::reply(home, &index::find(home, &task)?, &text).await?;
-    idle.map_or(Ok(()), |state| super::run::resume(&state)).map(|()| 0)
+    match place {
+        Place::Inside(desk) => desk::send(desk, &Errand::Reply(from_here(&task)?, text))?,
+        Place::Outside(home) => {
+            if let Some(idle) = remote::reply(home, &index::find(home, &task)?, &text).await? {
+                super::run::resume(&idle).await?;
+            }
+        }
+    }
+    Ok(0)
 }

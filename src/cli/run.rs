@@ -1,20 +1,27 @@
 //! `eva --task-dir` and `eva run`.
 
 use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 use std::path::Path;
-use std::rc::Rc;
 
 use serde_json::json;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::unix::pipe;
 
+use super::Place;
 use super::flags::TaskFlags;
 use super::output::{self, say};
 use crate::agent::Agent;
+use crate::agent::desk::{self, Errand};
 use crate::error::{At, Result};
 use crate::home::Home;
-use crate::task::launch::{self, Acceptance, Order};
+use crate::task::Progress;
+use crate::task::launch::{self, Order, Report};
+use crate::task::settings::Launch;
 use crate::task::state::State;
 use crate::task::status::Phase;
 use crate::text;
+use crate::units::Span;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,76 +31,90 @@ pub struct Arguments {
     flags: TaskFlags,
 }
 
-pub async fn prompt(home: Rc<Home>, Arguments { prompt, flags }: Arguments) -> Result<u8> {
+pub async fn prompt(place: &Place, Arguments { prompt, flags }: Arguments) -> Result<u8> {
     let mut input = prompt.join(" ");
     if !io::stdin().is_terminal() {
         let piped = text::read(io::stdin(), text::INPUT_LIMIT).input_at("standard input")?;
         input = [input, piped].into_iter().filter(|part| !part.trim().is_empty()).collect::<Vec<_>>().join("\n\n");
     }
-    let dir = home.folder("tasks")?.join(crate::units::new_id());
-    // Only a directory that nothing was written to can be removed so.
-    task_dir(home, &dir, Some(input), flags).await.inspect_err(|_| drop(std::fs::remove_dir(&dir)))
+    task_dir(place, None, Some(input), flags).await
 }
 
-pub async fn task_dir(home: Rc<Home>, dir: &Path, input: Option<String>, flags: TaskFlags) -> Result<u8> {
+pub async fn task_dir(place: &Place, dir: Option<&Path>, input: Option<String>, flags: TaskFlags) -> Result<u8> {
     let launch = flags.launch(dir, input)?;
+    let tell = if launch.background { accepted } else { report };
+    tell(&start(place, launch, flags.wait, Box::new(|_, lines| say(lines))).await?, flags.json)
+}
+
+/// Runs a task here, in the background, or through the agent around this process. An empty `dir` means a new one.
+pub async fn start(place: &Place, mut launch: Launch, wait: Span, progress: Progress) -> Result<Report> {
+    let home = match place {
+        Place::Inside(desk) => return desk::send(desk, &Errand::Run(launch.into())),
+        Place::Outside(home) => home,
+    };
+    let fresh = launch.dir.as_os_str().is_empty().then(|| home.path.join("tasks").join(crate::units::new_id()));
+    launch.dir = fresh.clone().unwrap_or(launch.dir);
+    // Only a directory that nothing was written to can be removed so.
+    let tidy = |_: &_| drop(fresh.as_ref().map(std::fs::remove_dir));
     if launch.background {
-        let status = launch::detach(&Order { launch, wait: flags.wait })?;
-        say(format_args!("task {} is {} in the background; `eva wait {0}` waits for it", status.id, status.state));
-        return output::print(flags.json.then(|| json!(status))).map(|()| 0);
+        return launch::detach(&Order { launch, wait }).await.inspect_err(tidy);
     }
-    let agent = Agent::open(home, &launch, Box::new(|lines| say(lines)))?;
+    let agent = Agent::open(home.clone(), launch, progress).inspect_err(tidy)?;
     let working = agent.start()?;
     if !working && agent.task.state().phase == Phase::Done {
         say("this task is done, so this is its stored answer; a reply.txt continues it, and --again starts anew");
     }
-    agent.run(working, flags.wait.0).await?;
-    report(&agent.task.state(), flags.json)
+    agent.run(working, wait.0, None).await?;
+    Ok(agent.task.state().report())
+}
+
+pub fn accepted(Report { status, .. }: &Report, json: bool) -> Result<u8> {
+    say(format_args!("task {} is {} in the background; `eva wait {0}` waits for it", status.id, status.state));
+    output::print(json.then(|| json!(status))).map(|()| 0)
 }
 
 /// Prints how a task ended, and gives its exit code.
-pub fn report(state: &State, json: bool) -> Result<u8> {
-    let (status, rerun) = (state.status(), output::rerun_command(&state.origin.dir));
-    let id = &status.id;
+pub fn report(Report { status, dir, result }: &Report, json: bool) -> Result<u8> {
+    let (id, rerun) = (&status.id, output::rerun_command(dir));
     match (&status.approval, &status.question, &status.error) {
-        (Some(approval), ..) => say(format_args!(
-            "waiting: `eva approve` shows what for; decide with `eva approve {approval}` or `eva deny {approval}`"
-        )),
+        (Some(approval), ..) => {
+            say(format_args!("waiting for a person: `eva approve {approval}` or `eva deny {approval}`"))
+        }
         (_, Some(question), _) => say(format_args!("waiting: {question}\nanswer with `eva reply {id} TEXT`")),
         (.., Some(error)) => say(format_args!("{}: {error}\nto go on: {rerun}", status.state)),
         _ if status.state != Phase::Done => say(format_args!("{}: its process died\nto go on: {rerun}", status.state)),
         _ => {}
     }
     let mut object = json!(status);
-    object["result"] = json!(state.result);
-    output::print(if json {
-        Some(object.to_string())
-    } else {
-        state.result.clone().filter(|result| !result.is_empty())
-    })?;
+    object["result"] = json!(result);
+    output::print(if json { Some(object.to_string()) } else { result.clone().filter(|result| !result.is_empty()) })?;
     Ok(status.state.exit_code())
 }
 
-/// `eva __task`: the other end of [`launch::detach`].
-pub async fn detached() -> Result<u8> {
+/// `eva __task`: the other end of [`launch::Process`].
+pub async fn ordered() -> Result<u8> {
     let _ = rustix::process::setsid();
-    let mut line = String::new();
-    io::stdin().read_line(&mut line).at("standard input")?;
-    let Order { launch, wait } = serde_json::from_str(&line).at("standard input")?;
-    let started = Home::open()
-        .and_then(|home| Agent::open(home.into(), &launch, Box::new(|_| {})))
-        .and_then(|agent| Ok((agent.start()?, agent)));
-    let acceptance: Acceptance = started.as_ref().map(|(_, agent)| agent.task.state().status()).map_err(Clone::clone);
-    output::print([json!(acceptance)])?;
+    let stdin =
+        io::stdin().as_fd().try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd).at("standard input")?;
+    let mut lines = BufReader::new(stdin).lines();
+    let order = lines.next_line().await.at("standard input")?.unwrap_or_default();
+    let Order { launch, wait } = serde_json::from_str(&order).at("standard input")?;
+    let parent = launch.parent.is_some().then_some(lines);
+    let tell = |outcome: Result<&Agent, &_>| output::print([json!(outcome.map(|agent| agent.task.state().report()))]);
+
+    let opened = Home::open().and_then(|home| Agent::open(home.into(), launch, Box::new(|_, _| {})));
+    let started = opened.and_then(|agent| Ok((agent.start()?, agent)));
+    tell(started.as_ref().map(|(_, agent)| agent))?;
     let (working, agent) = started?;
-    agent.run(working, wait.0).await?;
-    Ok(agent.task.state().phase.exit_code())
+    let ran = agent.run(working, wait.0, parent).await;
+    tell(ran.as_ref().map(|()| &agent))?;
+    ran.map(|()| agent.task.state().phase.exit_code())
 }
 
 /// After a reply or an approval: makes a background task go on, or says how to.
-pub fn resume(state: &State) -> Result<()> {
+pub async fn resume(state: &State) -> Result<()> {
     if state.settings.background {
-        return launch::resume(state).map(|()| say("the task goes on in the background"));
+        return launch::resume(state).await.map(|()| say("the task goes on in the background"));
     }
     say(format_args!("to go on: {}", output::rerun_command(&state.origin.dir)));
     Ok(())

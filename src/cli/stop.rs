@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use super::output::say;
+use super::{Place, from_here};
+use crate::agent::desk::{self, Errand};
 use crate::error::Result;
-use crate::home::Home;
 use crate::task::{index, remote};
 
 #[derive(clap::Args)]
@@ -13,8 +14,11 @@ pub struct Arguments {
     task: PathBuf,
 }
 
-pub async fn run(home: &Home, Arguments { task }: Arguments) -> Result<u8> {
-    let state = remote::stop(home, &index::find(home, &task)?).await?;
-    say(format_args!("the task is {}", state.phase));
+pub async fn run(place: &Place, Arguments { task }: Arguments) -> Result<u8> {
+    let report = match place {
+        Place::Outside(home) => remote::stop(home, &index::find(home, &task)?).await?.report(),
+        Place::Inside(desk) => desk::send(desk, &Errand::Stop(from_here(&task)?))?,
+    };
+    say(format_args!("the task is {}", report.status.state));
     Ok(0)
 }

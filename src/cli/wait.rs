@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::{Place, from_here};
+use crate::agent::desk::{self, Errand};
 use crate::error::Result;
-use crate::home::Home;
 use crate::task::{index, remote};
 
 #[derive(clap::Args)]
@@ -16,10 +17,18 @@ pub struct Arguments {
     json: bool,
 }
 
-pub async fn run(home: &Home, Arguments { tasks, json }: Arguments) -> Result<u8> {
+pub async fn run(place: &Place, Arguments { tasks, json }: Arguments) -> Result<u8> {
+    // A misspelt name is refused before any wait.
+    if let Place::Outside(home) = place {
+        tasks.iter().try_for_each(|task| index::find(home, task).map(drop))?;
+    }
     let mut first = 0;
-    for id in tasks.iter().map(|task| index::find(home, task)).collect::<Result<Vec<_>>>()? {
-        let code = super::run::report(&remote::wait(home, &id).await?, json)?;
+    for task in &tasks {
+        let report = match place {
+            Place::Outside(home) => remote::wait(home, &index::find(home, task)?).await?.report(),
+            Place::Inside(desk) => desk::send(desk, &Errand::Wait(from_here(task)?))?,
+        };
+        let code = super::run::report(&report, json)?;
         first = if first == 0 { code } else { first };
     }
     Ok(first)

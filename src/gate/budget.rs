@@ -18,6 +18,9 @@ pub struct Budget {
     pub time: Option<Span>,
     pub tokens: Option<u64>,
     pub usd: Option<Dollars>,
+    /// Generations below the root, and tasks in the whole tree.
+    pub depth: Option<u64>,
+    pub children: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -54,6 +57,17 @@ pub struct Usage {
 impl Usage {
     pub fn tokens(&self) -> u64 {
         self.input_tokens.saturating_add(self.output_tokens)
+    }
+
+    /// What has been added since it was `earlier`.
+    pub fn beyond(self, earlier: Self) -> Self {
+        Self {
+            input_tokens: self.input_tokens.saturating_sub(earlier.input_tokens),
+            output_tokens: self.output_tokens.saturating_sub(earlier.output_tokens),
+            cache_read_tokens: self.cache_read_tokens.saturating_sub(earlier.cache_read_tokens),
+            cache_write_tokens: self.cache_write_tokens.saturating_sub(earlier.cache_write_tokens),
+            usd: (self.usd - earlier.usd).max(0.0),
+        }
     }
 
     pub fn priced(self, price: Option<Price>) -> Self {
@@ -98,55 +112,47 @@ pub struct Allowance {
     pub limit: Exceeded,
 }
 
+/// Makes a budget of two, by one rule for every limit.
+macro_rules! each_limit {
+    ($left:expr, $right:expr, |$a:ident, $b:ident| $rule:expr) => {
+        each_limit!($left, $right, |$a, $b| $rule, steps time tokens usd depth children)
+    };
+    ($left:expr, $right:expr, |$a:ident, $b:ident| $rule:expr, $($limit:ident)*) => {
+        Budget { $($limit: { let ($a, $b) = ($left.$limit, $right.$limit); $rule }),* }
+    };
+}
+
 impl Budget {
     /// Fills in what is unset from `other`.
     pub fn or(self, other: Self) -> Self {
-        Self {
-            steps: self.steps.or(other.steps),
-            time: self.time.or(other.time),
-            tokens: self.tokens.or(other.tokens),
-            usd: self.usd.or(other.usd),
-        }
+        each_limit!(self, other, |ours, theirs| ours.or(theirs))
     }
 
     /// The stricter of each limit.
     pub fn min(self, other: Self) -> Self {
-        fn least<T: PartialOrd>(a: Option<T>, b: Option<T>) -> Option<T> {
-            if a.is_none() || (b.is_some() && b < a) { b } else { a }
-        }
-        Self {
-            steps: least(self.steps, other.steps),
-            time: least(self.time, other.time),
-            tokens: least(self.tokens, other.tokens),
-            usd: least(self.usd, other.usd),
-        }
+        each_limit!(self, other, |ours, theirs| if ours.is_none() || (theirs.is_some() && theirs < ours) {
+            theirs
+        } else {
+            ours
+        })
     }
 
     /// The limits that are set here and differ from `before`.
     pub fn changed_from(self, before: Self) -> Self {
-        Self {
-            steps: self.steps.filter(|_| self.steps != before.steps),
-            time: self.time.filter(|_| self.time != before.time),
-            tokens: self.tokens.filter(|_| self.tokens != before.tokens),
-            usd: self.usd.filter(|_| self.usd != before.usd),
-        }
+        each_limit!(self, before, |now, then| now.filter(|_| now != then))
     }
 
     /// The limits that `other` sets too.
     pub fn within_keys_of(self, other: Self) -> Self {
-        Self {
-            steps: other.steps.and(self.steps),
-            time: other.time.and(self.time),
-            tokens: other.tokens.and(self.tokens),
-            usd: other.usd.and(self.usd),
-        }
+        each_limit!(self, other, |ours, theirs| theirs.and(ours))
     }
 
-    /// A limit on money makes the other defaults needless.
-    pub fn with_defaults(self) -> Self {
-        let hour = Span(Duration::from_secs(3600));
-        let defaults = Self { steps: Some(200), time: Some(hour), tokens: Some(20_000_000), usd: None };
-        if self.usd.is_some() { self } else { self.or(defaults) }
+    /// The defaults of a tree grow with the `items` of a map. A limit on money makes three of them needless.
+    pub fn with_defaults(self, items: u64) -> Self {
+        let (items, hour) = (items.max(1), Span(Duration::from_secs(3600)));
+        let shape = self.or(Self { depth: Some(3), children: Some(100 * items), ..Self::default() });
+        let spend = Self { steps: Some(200), time: Some(hour), tokens: Some(20_000_000 * items), ..Self::default() };
+        if self.usd.is_some() { shape } else { shape.or(spend) }
     }
 
     /// Reserves a request's input on top of what is spent. `None` when nothing limits the reply.

@@ -1,17 +1,19 @@
 //! The gate's sandbox: started for the first command, and replaced when it is spent.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::io;
 use std::rc::Rc;
 
 use tokio::sync::Mutex;
 
 use super::{Gate, Permit, Refusal, Run};
-use crate::sandbox::{Finished, Level, Plan, Sandbox};
+use crate::folder::Folder;
+use crate::sandbox::{Finished, Level, Plan, Sandbox, notices, system};
 
 #[derive(Default)]
 pub(super) struct Commands {
     sandbox: Mutex<Option<(Sandbox, Rc<Plan>)>>,
+    desk: OnceCell<Folder>,
     level: Cell<Option<Level>>,
     /// Whether a command could be writing the caller's files just now.
     may_forge: Cell<bool>,
@@ -36,7 +38,11 @@ impl Gate {
         }
         // Only what exists can be mounted or given a rule.
         for folder in plan.view.writable().filter(|path| path.extension().is_none() && !path.exists()) {
-            let _ = crate::folder::Folder::create(folder);
+            let _ = Folder::create(folder);
+        }
+        if self.commands.desk.get().is_none() {
+            let _ = system::open_desk(&plan.scratch).map(|desk| self.commands.desk.set(desk));
+            self.commands.desk.get().inspect(|desk| _ = notices::signal_on_new_entries(desk.handle()));
         }
         let sandbox = Sandbox::start(Plan::clone(&plan)).await.map_err(|error| {
             let cure = "`[sandbox] level = \"off\"` in a policy in eva's home runs them without one";
@@ -45,6 +51,16 @@ impl Gate {
         let level = slot.insert((sandbox, plan)).0.level();
         self.commands.level.set(Some(level));
         Ok((level, notes))
+    }
+
+    /// Where `eva` in the sandbox leaves its requests, once there has been a sandbox.
+    pub fn desk(&self) -> Option<&Folder> {
+        self.commands.desk.get()
+    }
+
+    /// Whether a command is running just now.
+    pub fn is_running(&self) -> bool {
+        self.commands.sandbox.try_lock().is_err()
     }
 
     /// Runs a command in the prepared sandbox.

@@ -34,6 +34,24 @@ pub struct Run(pub Command);
 
 impl Effect for Run {}
 
+pub struct Spawn {
+    /// The number of new tasks.
+    pub more: u64,
+    /// Whether the task is as deep in its tree as tasks may be.
+    pub deep_enough: bool,
+}
+
+impl Effect for Spawn {
+    fn check(self, gate: &Gate) -> Result<Self, Refusal> {
+        let limit = match gate.ledger.borrow().admit_children(self.more, false)? {
+            _ if self.deep_enough => format!("depth = {}", gate.budget.depth.unwrap_or_default()),
+            Err(most) => format!("children = {most}"),
+            Ok(()) => return Ok(self),
+        };
+        Err(Refusal::Denied(format!("that would pass the policy's `[budget] {limit}`. Do the work yourself.")))
+    }
+}
+
 pub struct ReadFile(pub PathBuf);
 
 impl Effect for ReadFile {
@@ -150,7 +168,7 @@ impl Gate {
         let plan = self.plan()?;
         let given =
             path.strip_prefix("$TMPDIR").map_or_else(|_| expand(path, &self.home.user), |rest| plan.scratch.join(rest));
-        let path = resolve(&self.place.workspace.join(given)).path;
+        let path = resolve(&self.place.cwd.join(given)).path;
         // Commands know the private folder as /tmp. Where something real stands under the same first
         // name, the path means that instead, and a write must not seem to have reached it.
         let private = path.strip_prefix("/tmp").ok().filter(|rest| {
@@ -162,7 +180,7 @@ impl Gate {
 
     /// The real path that a grant would open, unless no task may have it.
     pub fn grantable(&self, path: &Path) -> Result<PathBuf, Refusal> {
-        match resolve(&self.place.workspace.join(expand(path, &self.home.user))).path {
+        match resolve(&self.place.cwd.join(expand(path, &self.home.user))).path {
             path if path.starts_with(&self.home.path) || path.starts_with("/proc") => {
                 Err(Refusal::Denied(format!("{} is closed to every task. Do without it.", path.display())))
             }

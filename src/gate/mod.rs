@@ -7,6 +7,7 @@ mod chain;
 mod commands;
 mod effects;
 mod hosts;
+mod ledger;
 mod policy;
 mod reach;
 mod secrets;
@@ -20,23 +21,25 @@ use tempfile::TempDir;
 use crate::error::{At, Error, Result};
 use crate::home::Home;
 use crate::home::config::Price;
-use crate::sandbox::{Access, Plan};
+use crate::sandbox::{Access, Plan, View};
 pub use budget::{Allowance, Budget, Dollars, Exceeded, Usage};
 pub use chain::{Chain, Grant, Verdict};
-pub use effects::{Effect, Internal, Reach, ReadFile, Run, WriteFile};
+pub use effects::{Effect, Internal, Reach, ReadFile, Run, Spawn, WriteFile};
+pub use ledger::Ledger;
 pub use policy::Policy;
 pub use reach::Place;
 pub use secrets::Secrets;
 
 pub const CAPABILITIES: [&str; 4] = ["read", "write", "run", "network"];
 /// Each tool with its capabilities. Denying a capability closes every tool that has it.
-pub const TOOLS: [(&str, &[&str]); 7] = [
+pub const TOOLS: [(&str, &[&str]); 8] = [
     ("shell", &["run", "read"]),
     ("read", &["read"]),
     ("write", &["write"]),
     ("edit", &["read", "write"]),
     ("fetch", &["network"]),
     ("ask", &[]),
+    ("spawn", &[]),
     ("memory", &[]),
 ];
 
@@ -79,6 +82,7 @@ pub struct Gate {
     place: Place,
     chain: RefCell<Chain>,
     pub budget: Budget,
+    pub ledger: RefCell<Ledger>,
     /// Made at the first effect, which keeps them off the path to the first request.
     plan: RefCell<Option<Rc<Plan>>>,
     scratch: OnceCell<TempDir>,
@@ -86,9 +90,9 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn new(home: Rc<Home>, place: Place, chain: Chain, budget: Budget) -> Self {
+    pub fn new(home: Rc<Home>, place: Place, chain: Chain, budget: Budget, ledger: Ledger) -> Self {
         let (plan, scratch, commands) = Default::default();
-        Self { home, place, chain: chain.into(), budget, plan, scratch, commands }
+        Self { home, place, chain: chain.into(), budget, ledger: ledger.into(), plan, scratch, commands }
     }
 
     pub fn chain(&self) -> Ref<'_, Chain> {
@@ -105,12 +109,8 @@ impl Gate {
         self.admit_by(&self.chain(), request, effect)
     }
 
-    /// Admits a task's check. Its judges are the policies that bind whoever set it, not the agent.
-    pub fn admit_check(&self, judges: &Chain, request: Request, check: Run) -> Result<Permit<Run>, Refusal> {
-        self.admit_by(judges, request, check)
-    }
-
-    fn admit_by<E: Effect>(&self, judges: &Chain, request: Request, effect: E) -> Result<Permit<E>, Refusal> {
+    /// Admits what somebody other than the agent has asked for, such as a check. `judges` are the policies that bind them.
+    pub fn admit_by<E: Effect>(&self, judges: &Chain, request: Request, effect: E) -> Result<Permit<E>, Refusal> {
         let asks = judges.consult(request.tool)?;
         let effect = effect.check(self)?;
         if asks && !request.approved {
@@ -127,7 +127,9 @@ impl Gate {
         (input, price): (Usage, Option<Price>),
         journal: impl FnOnce() -> Result<()>,
     ) -> Result<Permit<Option<Allowance>>, E> {
-        let allowance = self.budget.allow(steps, spent, input, price)?;
+        let own = self.budget.allow(steps, spent, input, price)?;
+        let shared = self.ledger.borrow().reserve(input, price)??;
+        let allowance = own.into_iter().chain(shared).min_by_key(|allowance| allowance.output_tokens);
         journal()?;
         Ok(Permit(allowance))
     }
@@ -136,6 +138,10 @@ impl Gate {
     pub fn grant(&self, grants: &[Grant]) {
         grants.iter().for_each(|grant| self.chain.borrow_mut().grant(grant));
         self.plan.take();
+    }
+
+    pub fn view(&self) -> Result<View> {
+        Ok(self.plan()?.view.clone())
     }
 
     pub fn access(&self, path: &std::path::Path) -> Result<Access> {

@@ -7,10 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::budget::Budget;
 use super::hosts::HostPattern;
 use crate::error::{At, Error, Result};
-use crate::folder::resolve;
+use crate::folder::{MayRead, read_named, resolve};
 use crate::home::{Home, expand};
 use crate::sandbox::Level;
-use crate::text;
 use crate::units::Size;
 
 const BUILT_IN: [(&str, &str); 3] = [
@@ -77,9 +76,9 @@ pub struct Sandbox {
 
 impl Policy {
     /// Finds a policy by name or, from `base`, by path. Its relative paths start at `workspace`.
-    pub fn load(name: &str, base: &Path, workspace: &Path, home: &Home) -> Result<Self> {
+    pub fn load(name: &str, base: &Path, workspace: &Path, home: &Home, may_read: MayRead) -> Result<Self> {
         let mut policy = Self { name: name.into(), ..Self::default() };
-        policy.absorb(name, base, home)?;
+        policy.absorb(name, base, home, may_read)?;
         let Files { read, write } = &mut policy.rules.files;
         for path in read.iter_mut().chain(write) {
             *path = workspace.join(expand(path, &home.user)).components().collect();
@@ -88,13 +87,17 @@ impl Policy {
     }
 
     /// Adds what `name` says, after what it extends.
-    fn absorb(&mut self, name: &str, base: &Path, home: &Home) -> Result<()> {
+    fn absorb(&mut self, name: &str, base: &Path, home: &Home, may_read: MayRead) -> Result<()> {
         let is_path = name.contains('/') || name.ends_with(".toml");
         let folder = home.path.join("policies");
         let file =
             if is_path { base.join(expand(name.as_ref(), &home.user)) } else { folder.join(format!("{name}.toml")) };
         // The home's file of a built-in's name extends that built-in.
-        let text = if self.sources.contains(&file) { None } else { text::read_optional(&file).input_at(&file)? };
+        let text = if self.sources.contains(&file) {
+            None
+        } else {
+            read_named(&file, if is_path { may_read } else { &|_| true })?
+        };
         let Some(text) = text else { return self.absorb_built_in(name, &file) };
         let rules: Rules = toml::from_str(&text).input_at(&file)?;
         rules.check().input_at(&file)?;
@@ -107,7 +110,12 @@ impl Policy {
         }
         self.sources.push(file.clone());
         let same_name = BUILT_IN.iter().any(|(built_in, _)| *built_in == name).then_some(name);
-        self.absorb(rules.extends.as_deref().or(same_name).unwrap_or("default"), file.parent().unwrap_or(base), home)?;
+        self.absorb(
+            rules.extends.as_deref().or(same_name).unwrap_or("default"),
+            file.parent().unwrap_or(base),
+            home,
+            may_read,
+        )?;
         self.rules.add(rules);
         Ok(())
     }

@@ -13,7 +13,11 @@ const DEFAULT_MEMORY: u64 = 8 << 30;
 
 /// Where a task works, and what there it must leave alone.
 pub struct Place {
+    /// The workspace of the tree's root, and the folder in it where this task works.
     pub workspace: PathBuf,
+    pub cwd: PathBuf,
+    /// No running ancestor will look after the workspace when this task ends.
+    pub on_its_own: bool,
     /// The task's directory and its ancestors', which it may read.
     pub task_dirs: Vec<PathBuf>,
     pub protected: Vec<PathBuf>,
@@ -48,13 +52,13 @@ pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
     let weakest = if sandboxes().all(|sandbox| sandbox.level.is_some()) { Level::Off } else { Level::Landlock };
     Plan {
         level: sandboxes().filter_map(|sandbox| sandbox.level).max().unwrap_or(Level::Auto).max(weakest),
-        workspace: place.workspace.clone(),
+        workspace: place.cwd.clone(),
         scratch: scratch.into(),
         env: system::environment(home, scratch, |name| chain.passes(name) && !place.keys.iter().any(|key| key == name)),
         reserved: place.reserved.iter().filter(|path| view.is_exposed(path)).cloned().collect(),
         protected,
         view,
-        sweep: true,
+        sweep: place.on_its_own,
         processes: narrowest(sandboxes().map(|sandbox| sandbox.processes), DEFAULT_PROCESSES),
         memory: narrowest(sandboxes().map(|sandbox| sandbox.memory.map(|size| size.0)), DEFAULT_MEMORY),
         landlock_abi: home.env.get("EVA_TEST_LANDLOCK_ABI").and_then(|version| version.parse().ok()),

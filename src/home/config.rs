@@ -1,6 +1,7 @@
 //! `config.toml`. The shipped table of providers and models has the same form.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::path::Path;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ pub struct Config {
     pub model: Option<String>,
     pub fallback: Vec<String>,
     pub stall_timeout: Span,
+    pub max_agents: NonZeroU64,
     pub providers: BTreeMap<String, ProviderConfig>,
     pub models: BTreeMap<String, ModelConfig>,
 }
@@ -27,6 +29,7 @@ impl Default for Config {
             model: None,
             fallback: Vec::new(),
             stall_timeout: Span(Duration::from_secs(120)),
+            max_agents: const { NonZeroU64::new(16).unwrap() },
             providers: BTreeMap::new(),
             models: BTreeMap::new(),
         }

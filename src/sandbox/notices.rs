@@ -1,4 +1,4 @@
-//! Two questions for the kernel that no safe wrapper offers.
+//! Ways to hear from other processes for which no portable safe wrapper exists.
 
 use std::fs::File;
 
@@ -33,6 +33,12 @@ pub fn has_writer(file: &File) -> Option<bool> {
     }
     #[cfg(not(target_os = "linux"))]
     None
+}
+
+pub fn make_fifo(path: &std::path::Path) -> std::io::Result<()> {
+    let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
+    // SAFETY: the string outlives the call, which only reads it.
+    if unsafe { libc::mkfifo(path.as_ptr(), 0o600) } == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
 }
 
 #[cfg(target_os = "linux")]

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::git;
+use crate::folder::Folder;
 use crate::home::Home;
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /sys /nix/store /gnu/store /snap /run/current-system \
@@ -31,6 +32,22 @@ const UNATTENDED: &str = "TERM=dumb NO_COLOR=1 PAGER=cat GIT_PAGER=cat EDITOR=fa
     GIT_TERMINAL_PROMPT=0 DEBIAN_FRONTEND=noninteractive SHELL=/bin/bash npm_config_update_notifier=false \
     TAR_OPTIONS=--no-same-owner PATH=/usr/local/bin:/usr/bin:/bin";
 
+/// Tells `eva` in a sandbox where to reach the agent around it.
+pub const DESK_VARIABLE: &str = "EVA_DESK";
+const DESK: &str = ".eva";
+
+/// Makes the folder for those requests, which also puts `eva` on the sandbox's `PATH`.
+pub fn open_desk(scratch: &Path) -> std::io::Result<Folder> {
+    let desk = Folder::create(&scratch.join(DESK))?;
+    rustix::fs::symlinkat(own_file().unwrap_or("eva".into()), &desk, "eva")?;
+    Ok(desk)
+}
+
+/// After an upgrade, this is the new binary at the old path.
+fn own_file() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.to_str()?.trim_end_matches(" (deleted)").into())
+}
+
 /// The paths that every policy may read. They need not exist.
 pub fn readable(home: &Home) -> Vec<PathBuf> {
     let under = |base: &Path, names: &str| names.split_whitespace().map(|name| base.join(name)).collect::<Vec<_>>();
@@ -46,6 +63,7 @@ pub fn readable(home: &Home) -> Vec<PathBuf> {
     for config in [".gitconfig", ".config/git/config"] {
         paths.extend(git::included(&home.user.join(config), &home.user));
     }
+    paths.extend(own_file());
     paths.retain(|path| path.is_absolute());
     paths
 }
@@ -79,5 +97,10 @@ pub fn environment(home: &Home, scratch: &Path, passed: impl Fn(&str) -> bool) -
     let private = private.map(|(name, folder)| (name.to_owned(), format!("{}{folder}", scratch.display())));
     let fixed = UNATTENDED.split_whitespace().filter_map(|pair| pair.split_once('='));
     let given = home.env.iter().filter(|(name, _)| usual(name) || passed(name));
-    fixed.chain(given).map(|(name, value)| (name.to_owned(), value.to_owned())).chain(private).collect()
+    let mut variables: BTreeMap<_, _> =
+        fixed.chain(given).map(|(name, value)| (name.to_owned(), value.to_owned())).chain(private).collect();
+    let desk = scratch.join(DESK).display().to_string();
+    variables.entry("PATH".into()).and_modify(|path| *path += &format!(":{desk}"));
+    variables.insert(DESK_VARIABLE.into(), desk);
+    variables
 }

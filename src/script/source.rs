@@ -3,18 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::{At, Error, Result};
-use crate::folder::{Folder, resolve};
+use crate::folder::{MayRead, read_named, resolve};
 use crate::task::settings::Script;
-use crate::text::{self, SETTINGS_LIMIT};
 
-const BUILT_IN: [(&str, &str); 0] = [];
+const BUILT_IN: [(&str, &str); 2] =
+    [("map", include_str!("../../lua/map.luau")), ("plan", include_str!("../../lua/plan.luau"))];
 
 fn built_in(name: &str) -> Option<String> {
     BUILT_IN.iter().find(|(built_in, _)| *built_in == name).map(|(_, source)| (*source).into())
 }
 
 /// Loads a built-in by its name, or a file from `base`, and checks that it compiles.
-pub fn load(name: &str, base: &Path) -> Result<Script> {
+pub fn load(name: &str, base: &Path, may_read: MayRead) -> Result<Script> {
+    let read = |file: &Path| read_named(file, may_read);
     let mut script = match built_in(name) {
         Some(source) => Script { name: name.into(), source, ..Script::default() },
         None => {
@@ -38,18 +39,13 @@ pub fn load(name: &str, base: &Path) -> Result<Script> {
             .flat_map(|folder| ["lua", "luau"].map(|ending| folder.join(format!("{stem}.{ending}"))));
         let sibling: Option<PathBuf> = siblings.into_iter().find(|file| file.exists());
         // A name that is not found may be in a comment. If it is not, `require` says so.
-        let Some(source) = sibling.as_deref().map_or(Ok(built_in(stem)), read)? else { continue };
+        let Some(source) = sibling.as_deref().map_or(Ok(None), read)? else { continue };
         compile(&source).input_at(sibling.as_deref().unwrap_or(stem.as_ref()))?;
         ahead.extend(required(&source));
         script.files.extend(sibling);
         script.modules.insert(name, source);
     }
     Ok(script)
-}
-
-fn read(file: &Path) -> Result<Option<String>> {
-    let open = || Folder::open(file.parent().unwrap_or(file))?.read(file.file_name().unwrap_or_default());
-    text::optional(open().and_then(|file| text::read(file, SETTINGS_LIMIT))).input_at(file)
 }
 
 fn compile(source: &str) -> Result<(), String> {

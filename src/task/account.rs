@@ -31,6 +31,17 @@ pub fn lines(event: &Event, verbose: bool) -> Option<String> {
             format!("  {}", one_line(outcome.text.lines().last().unwrap_or_default(), BRIEF))
         }
         Event::ScriptAnswered { call, .. } if call.name == "eva.log" => call.arguments.as_str()?.into(),
+        Event::ChildEnded { dir, status } => {
+            let detail = status
+                .error
+                .as_ref()
+                .or(status.question.as_ref())
+                .map(|detail| format!(": {}", one_line(detail, BRIEF)));
+            format!("  {} is {}{}", dir.file_name()?.display(), status.state, detail.unwrap_or_default())
+        }
+        Event::ChildRefused { dir, error } => {
+            format!("  {} did not start: {}", dir.file_name()?.display(), one_line(error, BRIEF))
+        }
         Event::CheckRequested { command } => format!("- check: {}", one_line(command, BRIEF)),
         Event::Verified { passed: true, evidence } if !evidence.is_empty() => "  the checks passed".into(),
         Event::ApprovalRequested { subject, .. } => {
@@ -57,6 +68,9 @@ pub fn lines(event: &Event, verbose: bool) -> Option<String> {
 }
 
 fn describe(call: &Call) -> String {
+    if let Some(tasks) = call.arguments["tasks"].as_array() {
+        return format!("- {}: {} tasks", one_line(&call.name, 40), tasks.len());
+    }
     let main = ["command", "path", "url", "question", "text"]
         .iter()
         .find_map(|key| call.arguments.get(key))

@@ -18,6 +18,8 @@ pub const RESULT: &str = "result.txt";
 pub const STATUS: &str = "status.json";
 pub const STOP: &str = "stop.txt";
 const TOOL_OUTPUTS: &str = "tool-outputs";
+/// All that eva may make in a task directory.
+pub const WRITTEN: [&str; 8] = [INPUT, SPEC, OUTPUT, RESULT, STATUS, TOOL_OUTPUTS, "tasks", "work"];
 
 /// Where the whole of a tool's output is kept when the model is shown less.
 pub fn output_name(seq: u64) -> String {

@@ -1,10 +1,13 @@
 //! What a task's journal holds. Every other view of a task is a fold over these.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::conversation::{Call, Image, Reply};
 use super::settings::{Origin, Settings};
+use super::status::Status;
 use crate::gate::{Exceeded, Grant, Usage};
 use crate::sandbox::Level;
 
@@ -55,6 +58,17 @@ pub enum Event {
     #[serde(rename = "/tool/finished")]
     ToolFinished(Outcome),
 
+    #[serde(rename = "/child/started")]
+    ChildStarted { dir: PathBuf, id: String },
+    #[serde(rename = "/child/ended")]
+    ChildEnded { dir: PathBuf, status: Box<Status> },
+    /// It never began.
+    #[serde(rename = "/child/refused")]
+    ChildRefused { dir: PathBuf, error: String },
+    /// The agent has learnt, other than from `spawn`, that this child is not done.
+    #[serde(rename = "/child/reported")]
+    ChildReported { dir: PathBuf },
+
     #[serde(rename = "/approval/requested")]
     ApprovalRequested { id: String, subject: Subject },
     #[serde(rename = "/approval/decided")]
@@ -104,6 +118,7 @@ impl Event {
             Self::ToolRequested(_) | Self::Noted { .. } | Self::ScriptRaised { .. } => "agent",
             Self::ToolDenied { .. } | Self::ApprovalRequested { .. } => "gate",
             Self::ToolFinished(_) => "tool",
+            Self::ChildEnded { .. } => "child",
             _ => "eva",
         }
     }
@@ -176,6 +191,7 @@ impl std::fmt::Display for Subject {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Call { tool, arguments } => write!(f, "call {tool} {arguments}"),
+            Self::Grant { question, grants } if grants.is_empty() => f.write_str(question),
             Self::Grant { question, grants } => {
                 write!(f, "{} ({question})", grants.iter().map(Grant::to_string).collect::<Vec<_>>().join(", "))
             }

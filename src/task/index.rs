@@ -156,10 +156,14 @@ pub fn observe(home: &Home, id: &str) -> Result<State> {
     Ok(state)
 }
 
+pub fn find_id(home: &Home, name: &Path) -> Option<String> {
+    name.to_str().filter(|id| crate::units::is_id(id) && home.task_journal(id).exists()).map(String::from)
+}
+
 /// The id of the task that a directory or an id names.
 pub fn find(home: &Home, name: &Path) -> Result<String> {
-    if let Some(id) = name.to_str().filter(|id| crate::units::is_id(id) && home.task_journal(id).exists()) {
-        return Ok(id.into());
+    if let Some(id) = find_id(home, name) {
+        return Ok(id);
     }
     let unknown =
         || Error::usage(format!("{} is no task that this home knows", name.display())).hint("`eva ls` lists them");
@@ -198,7 +202,17 @@ pub fn decide(home: &Home, id: &str, approved: bool) -> Result<Pending> {
     Ok(request)
 }
 
-pub fn verdict(home: &Home, id: &str) -> Result<Option<bool>> {
-    let found = open(home)?.connection.query_row("SELECT approved FROM approvals WHERE id = ?", [id], |row| row.get(0));
+fn verdict_in(database: &Database, id: &str) -> Result<Option<bool>> {
+    let found = database.connection.query_row("SELECT approved FROM approvals WHERE id = ?", [id], |row| row.get(0));
     Ok(found.optional()?.flatten())
+}
+
+pub fn verdict(home: &Home, id: &str) -> Result<Option<bool>> {
+    verdict_in(&open(home)?, id)
+}
+
+pub fn any_decided<'a>(home: &Home, ids: impl Iterator<Item = &'a String>) -> Result<bool> {
+    let mut ids = ids.peekable();
+    let Some(database) = ids.peek().map(|_| open(home)).transpose()? else { return Ok(false) };
+    ids.try_fold(false, |any, id| Ok(any || verdict_in(&database, id)?.is_some()))
 }

@@ -97,7 +97,7 @@ pub fn collect(task: &Task, replies: bool) -> Result<bool> {
     // The reply goes first, as it may begin the round that the others belong to.
     let mut answered = false;
     let files = FILES.into_iter().rev().filter(|(.., kind)| replies || *kind != MessageKind::Reply);
-    for (name, claimed, kind) in files.filter(|_| !task.gate.may_forge()) {
+    for (name, claimed, kind) in files.filter(|_| !task.may_be_forged()) {
         let mut found = look(&task.dir.borrow(), claimed);
         if let Found::Nothing = found {
             let dir = task.dir.borrow();
@@ -138,11 +138,14 @@ pub fn collect(task: &Task, replies: bool) -> Result<bool> {
 }
 
 /// Says whether there was anything new to deliver.
-fn deliver(task: &Task, kind: MessageKind, text: String, receipt: String) -> Result<bool> {
+pub fn deliver(task: &Task, kind: MessageKind, text: String, receipt: String) -> Result<bool> {
     let new = !text.trim().is_empty() && !task.state().receipts.contains(&receipt);
     if new {
         task.record(Event::Message(Message { kind, text: text.trim_end().into(), receipt: Some(receipt) }))?;
         task.commit()?;
+        if kind == MessageKind::Instruction {
+            task.tell_children(text.trim_end());
+        }
     }
     Ok(new)
 }
@@ -159,14 +162,10 @@ fn letters(home: &Home, id: &str) -> Vec<PathBuf> {
 }
 
 /// Leaves a message that no other writer can collide with and no agent can forge. Returns its file.
-pub fn post(home: &Home, id: &str, text: &str) -> Result<PathBuf> {
-    let (folder, name) = (
-        home.folder(mailbox(id))?,
-        format!(
-            "{:032x}",
-            std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() << 32 | u128::from(std::process::id())
-        ),
-    );
+pub fn post(home: &Home, id: &str, receipt: Option<&str>, text: &str) -> Result<PathBuf> {
+    let in_order =
+        || format!("{:020}-{}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos(), std::process::id());
+    let (folder, name) = (home.folder(mailbox(id))?, receipt.map_or_else(in_order, String::from));
     Folder::open(&folder).and_then(|folder| folder.replace(&name, text.as_bytes(), None)?.sync_data()).at(&folder)?;
     Ok(folder.join(name))
 }

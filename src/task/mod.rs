@@ -5,6 +5,7 @@ pub mod bell;
 pub mod conversation;
 pub mod dir;
 pub mod event;
+pub mod family;
 pub mod index;
 pub mod launch;
 pub mod mail;
@@ -20,8 +21,8 @@ use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use crate::error::{At, Result};
-use crate::gate::{Gate, Place, Secrets};
+use crate::error::{At, Error, Result};
+use crate::gate::{Gate, Ledger, Place, Refusal, Secrets};
 use crate::home::Home;
 use crate::journal::Writer;
 use dir::TaskDir;
@@ -31,8 +32,8 @@ use settings::{Origin, Settings};
 use state::State;
 use status::Phase;
 
-/// Takes the lines of the account as they happen.
-pub type Progress = Box<dyn Fn(&str)>;
+/// Takes each event that has lines in the account, with them, as it happens.
+pub type Progress = Box<dyn Fn(&Event, &str)>;
 
 /// A task that this process has. Its parts are cells because the agent and its watcher share it.
 pub struct Task {
@@ -42,6 +43,7 @@ pub struct Task {
     pub gate: Gate,
     pub secrets: Secrets,
     pub dir: RefCell<TaskDir>,
+    family: family::Family,
     journal: RefCell<Writer>,
     state: RefCell<State>,
     progress: Progress,
@@ -58,27 +60,41 @@ pub struct Task {
 impl Task {
     /// Takes the task on, and journals it if it is new. `keys` are the variables that hold providers' keys.
     pub fn accept(prepared: Prepared, keys: Vec<String>, progress: Progress) -> Result<Self> {
-        let Prepared { home, mut dir, settings, start, new_input, notices } = prepared;
+        let Prepared { home, mut dir, settings, start, new_input, new_spec, attached, notices } = prepared;
         let (origin, chain) = (start.origin(), settings.chain());
         let secrets = Secrets::new(&home.env, &keys, |name| chain.passes(name));
         if origin.workspace.starts_with(&dir.path) {
             crate::folder::Folder::create(&origin.workspace).input_at(&origin.workspace)?;
         }
-        let gate = Gate::new(home.clone(), place(origin, &settings, keys), chain, settings.budget());
+        let ledger =
+            Ledger::new(&home, settings.inherited.iter().flat_map(|inherited| inherited.accounts.clone()).collect());
         if let Start::New(_) = start {
+            let full = |most| {
+                Error::usage(format!(
+                    "denied: the tree has as many tasks as the policy's `[budget] children = {most}` allows"
+                ))
+            };
+            ledger.admit_children(1, true)?.map_err(full)?;
             // Whatever happens next, the last task's outcome must not pass for this one's.
             dir.remove(dir::RESULT)?;
             dir.remove(dir::STATUS)?;
             dir.restart_account("")?;
         }
         new_input.map(|input| dir.write(dir::INPUT, input.as_bytes())).transpose()?;
+        match new_spec.as_deref() {
+            Some("{}\n") => drop(dir.remove(dir::SPEC)?),
+            Some(spec) => drop(dir.write(dir::SPEC, spec.as_bytes())?),
+            None => {}
+        }
+        let place = Place { on_its_own: !attached, ..place(origin, &settings, keys) };
+        let gate = Gate::new(home.clone(), place, chain, settings.budget(), ledger);
         let journal = Writer::open(&home.task_journal(&origin.id))?.into();
         let (state, created) = match start {
             Start::New(origin) => (State::default(), Some(Event::Created(origin))),
             Start::Again(state) => (*state, None),
         };
         gate.grant(&state.grants);
-        let (origin, (clock, anchored, published, stale, changed)) = Default::default();
+        let (origin, family, (clock, anchored, published, stale, changed)) = Default::default();
         let (dir, state) = (dir.into(), state.into());
         let mut task = Self {
             home,
@@ -87,6 +103,7 @@ impl Task {
             gate,
             secrets,
             dir,
+            family,
             journal,
             state,
             progress,
@@ -101,6 +118,9 @@ impl Task {
             task.announce(false)?;
         }
         task.origin = task.state.get_mut().origin.clone();
+        if task.state().spawns > 0 || !task.state().children.is_empty() {
+            task.open_account()?;
+        }
         notices.into_iter().try_for_each(|text| task.notice(text))?;
         Ok(task)
     }
@@ -111,12 +131,11 @@ impl Task {
 
     /// Journals an event, tells of it, and folds it in. What a process knows is what a later one would read.
     pub fn record(&self, event: Event) -> Result<()> {
-        let lines = self.append(event)?;
-        lines.iter().for_each(|lines| (self.progress)(lines));
+        let lines = self.append(event, &self.progress)?;
         lines.map_or(Ok(()), |lines| self.dir.borrow_mut().add_to_account(&lines))
     }
 
-    fn append(&self, event: Event) -> Result<Option<String>> {
+    fn append(&self, event: Event, progress: &dyn Fn(&Event, &str)) -> Result<Option<String>> {
         let (worked_ms, time) = (self.worked().as_millis() as u64, crate::units::now());
         let mut state = self.state.borrow_mut();
         let mut record = Record { seq: state.seq + 1, time, cause: state.cause_of(&event), worked_ms, event };
@@ -126,6 +145,7 @@ impl Task {
         }
         self.journal.borrow_mut().append(line)?;
         let lines = account::lines(&record.event, self.settings.verbose);
+        lines.iter().for_each(|lines| progress(&record.event, lines));
         state.apply(record);
         self.stale.set(true);
         self.changed.notify_one();
@@ -171,8 +191,10 @@ impl Task {
 
     /// Every task ends here, whatever started it and however it ended.
     pub async fn finish(&self, ending: Result<String, Halt>) -> Result<()> {
-        self.end_sandbox().await?;
-        let lines = self.append(ending.map_or_else(Event::from, |result| Event::Done { result }))?;
+        let joined = self.join_children(true).await;
+        self.end_sandbox().await.and(joined)?;
+        self.release_slot();
+        let lines = self.append(ending.map_or_else(Event::from, |result| Event::Done { result }), &|_, _| {})?;
         self.run_clock(false);
         self.journal.borrow_mut().sync()?;
         self.publish_ending()?;
@@ -234,6 +256,26 @@ impl Task {
         self.state.borrow_mut().answered.pop()
     }
 
+    /// Has a sandbox ready, and gives any notes from the one that it replaces.
+    pub async fn prepare_sandbox(&self) -> Result<Vec<String>, Refusal> {
+        let (level, notes) = self.gate.prepare_sandbox().await?;
+        if self.state().sandbox != Some(level) {
+            self.record(Event::SandboxStarted { level })?;
+        }
+        Ok(notes)
+    }
+
+    /// Whether a message in the task's directory could be from a command, its own or a descendant's.
+    pub fn may_be_forged(&self) -> bool {
+        self.gate.may_forge() || (self.has_running_children() && self.gate.exposes_task_dir())
+    }
+
+    /// Notes that the agent has been told how a child ended.
+    pub fn heard_from(&self, dir: &std::path::Path) -> Result<()> {
+        let news = self.state().children.get(dir).is_some_and(|child| !child.heard && child.phase != Phase::Done);
+        if news { self.record(Event::ChildReported { dir: dir.into() }) } else { Ok(()) }
+    }
+
     /// Ends every process of the task, and tells what had to be put back.
     pub async fn end_sandbox(&self) -> Result<()> {
         let notes = self.gate.end_sandbox().await;
@@ -292,15 +334,20 @@ impl Task {
     }
 }
 
+/// A child leaves alone all that its ancestors must.
 fn place(origin: &Origin, settings: &Settings, keys: Vec<String>) -> Place {
     let own = [dir::INPUT, dir::SPEC].map(|name| origin.dir.join(name));
     let checks = settings.spec.protect.iter().map(|path| origin.workspace.join(path));
-    let scripts = origin.script.iter().flat_map(|script| script.files.clone());
+    let scripts = origin.script.iter().flat_map(|script| &script.files).chain(&settings.shared);
+    let inherited = settings.inherited.iter().flat_map(|inherited| &inherited.protected);
+    let task_dirs = [&origin.lineage.dirs[..], std::slice::from_ref(&origin.dir)].concat();
     Place {
-        workspace: origin.workspace.clone(),
-        task_dirs: vec![origin.dir.clone()],
-        protected: own.into_iter().chain(checks).chain(scripts).collect(),
-        reserved: mail::reserved_names().map(|name| origin.dir.join(name)).collect(),
+        workspace: if settings.inherited.is_some() { &origin.lineage.workspace } else { &origin.workspace }.clone(),
+        cwd: origin.workspace.clone(),
+        on_its_own: true,
+        protected: own.into_iter().chain(checks).chain(scripts.chain(inherited).cloned()).collect(),
+        reserved: task_dirs.iter().flat_map(|dir| mail::reserved_names().map(|name| dir.join(name))).collect(),
+        task_dirs,
         keys,
     }
 }

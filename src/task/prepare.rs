@@ -8,7 +8,8 @@ use sha2::{Digest, Sha256};
 use super::dir::{self, TaskDir};
 use super::settings::{Launch, Origin, Script, Settings};
 use super::state::State;
-use crate::error::{Error, Result};
+use crate::error::{At, Error, Result};
+use crate::folder::MayRead;
 use crate::home::Home;
 use crate::units::new_id;
 
@@ -20,6 +21,9 @@ pub struct Prepared {
     pub start: Start,
     /// The text of `--input`, where `input.txt` does not have it yet.
     pub(super) new_input: Option<String>,
+    pub(super) new_spec: Option<String>,
+    /// Whether a running parent has started this process.
+    pub(super) attached: bool,
     pub(super) notices: Vec<String>,
 }
 
@@ -30,7 +34,11 @@ pub enum Start {
 
 impl Prepared {
     /// `load_script` finds a Lua agent by its name, from a folder.
-    pub fn new(home: Rc<Home>, launch: &Launch, load_script: impl Fn(&str, &Path) -> Result<Script>) -> Result<Self> {
+    pub fn new(
+        home: Rc<Home>,
+        launch: &Launch,
+        load_script: impl Fn(&str, &Path, MayRead) -> Result<Script>,
+    ) -> Result<Self> {
         check_place(&launch.dir, &home)?;
         let given = launch.input.as_ref().map(|input| input.replace("\r\n", "\n"));
         if given.as_ref().is_some_and(|input| input.trim().is_empty()) {
@@ -40,12 +48,23 @@ impl Prepared {
         let on_disk = dir.input();
         let new_input = given.filter(|given| on_disk.as_ref().ok() != Some(given));
         let input = new_input.clone().map_or(on_disk, Ok)?;
-        let spec = dir.spec()?;
+        let new_spec = launch.spec.as_ref().map(|spec| format!("{:#}\n", serde_json::json!(spec)));
+        let spec =
+            new_spec.as_deref().map_or_else(|| dir.spec(), |text| crate::text::parse_json(text).input_at(dir::SPEC))?;
 
-        let earlier = if launch.again { None } else { earlier_task(&dir, &home)? };
+        let lineage = launch.parent.as_ref().map(|parent| parent.lineage.clone());
+        let earlier = match &lineage {
+            _ if launch.again => None,
+            // What another parent or a person left here is not this parent's to continue.
+            Some(lineage) => earlier_task(&dir, &home)
+                .ok()
+                .flatten()
+                .filter(|state| state.origin.lineage.ancestors == lineage.ancestors),
+            None => earlier_task(&dir, &home)?,
+        };
         let from_flag = launch.agent.as_ref().or(earlier.as_ref().and_then(|state| state.settings.agent_flag.as_ref()));
         let named = from_flag.map(|name| (name, &launch.cwd)).or(spec.agent.as_ref().map(|name| (name, &dir.path)));
-        let script = named.map(|(name, base)| load_script(name, base)).transpose()?;
+        let script = named.map(|(name, base)| load_script(name, base, &|path| launch.may_read(path))).transpose()?;
         let digest = digest(&input, script.as_ref());
 
         let mut notices = Vec::new();
@@ -62,7 +81,18 @@ impl Prepared {
             Some(state) => Start::Again(state.into()),
             None => {
                 let workspace = choose_workspace(launch, &home, &mut notices)?;
-                Start::New(Origin { id: new_id(), dir: dir.path.clone(), workspace, input, script, digest }.into())
+                Start::New(
+                    Origin {
+                        id: new_id(),
+                        dir: dir.path.clone(),
+                        workspace,
+                        input,
+                        script,
+                        lineage: lineage.unwrap_or_default(),
+                        digest,
+                    }
+                    .into(),
+                )
             }
         };
         if launch.only.as_ref().is_some_and(|id| *id != start.origin().id) {
@@ -72,13 +102,13 @@ impl Prepared {
         // A task that was killed before its first start has no settings yet.
         let last = start.state().map(|state| &*state.settings).filter(|settings| !settings.launcher.0.is_empty());
         let settings = Settings::resolve(last, launch, spec, start.origin(), &home)?;
-        if last.is_some_and(|last| last.launcher.0.len() < settings.launcher.0.len()) {
+        if last.is_some_and(|last| last.inherited.is_none() && last.launcher.0.len() < settings.launcher.0.len()) {
             notices.push(
                 "this policy joins the one that the task began with, and can only narrow it; --again starts anew"
                     .into(),
             );
         }
-        Ok(Self { home, dir, settings, start, new_input, notices })
+        Ok(Self { home, dir, settings, start, new_input, new_spec, attached: launch.parent.is_some(), notices })
     }
 }
 
@@ -138,6 +168,8 @@ fn choose_workspace(launch: &Launch, home: &Home, notices: &mut Vec<String>) -> 
     let Launch { dir, cwd, .. } = launch;
     let in_home = |path: &Path| path.starts_with(&home.path) && !path.starts_with(dir);
     let workspace = match &launch.workspace {
+        // The parent has checked it.
+        named if launch.parent.is_some() => workspace_for(named.as_ref().unwrap_or(cwd), dir),
         Some(named) if in_home(named) || !named.is_dir() => {
             let problem =
                 if named.is_dir() { "lies in eva's home, which tasks cannot write" } else { "is not a folder" };

@@ -64,7 +64,7 @@ pub async fn stop(home: &Home, id: &str) -> Result<State> {
     let folder = folder_of(&state)?;
     folder.replace(STOP, b"", None).at(state.origin.dir.join(STOP))?;
     // Only a process that has the task may end it.
-    let resumed = if alive { Ok(()) } else { launch::resume(&state) };
+    let resumed = if alive { Ok(()) } else { launch::resume(&state).await };
     let (state, _) = follow(home, id, |_| false).await?;
     // The task may have ended by itself first, and the file would stop its next run.
     folder.remove(STOP).at(state.origin.dir.join(STOP))?;
@@ -74,17 +74,18 @@ pub async fn stop(home: &Home, id: &str) -> Result<State> {
 /// Returns once a process has taken the message, or else with the state of a task that none has.
 pub async fn reply(home: &Home, id: &str, text: &str) -> Result<Option<State>> {
     let folder = folder_of(&State::load(&home.task_journal(id))?)?;
-    let letter = mail::post(home, id, text)?;
+    let letter = mail::post(home, id, None, text)?;
     bell::ring(&folder);
     let parked = |state: &State| state.status().approval.is_some();
     let (state, alive) = follow(home, id, |state| !letter.exists() || parked(state)).await?;
     Ok(Some(state).filter(|_| !alive && letter.exists()))
 }
 
-/// Tells a task that an approval is decided. Gives its state if no process takes that up.
+/// Tells the root of a task's tree that an approval is decided. Gives its state if no process takes that up.
 pub async fn wake(home: &Home, id: &str, approval: &str) -> Result<Option<State>> {
+    let id = &State::load(&home.task_journal(id))?.origin.root().to_owned();
     folder_of(&State::load(&home.task_journal(id))?).iter().for_each(bell::ring);
-    let parked = |state: &State| state.status().approval.as_deref() == Some(approval);
+    let parked = |state: &State| state.approvals().any(|awaited| awaited == approval);
     let (state, alive) = follow(home, id, |state| !parked(state)).await?;
     Ok(Some(state).filter(|state| !alive && parked(state)))
 }

@@ -1,15 +1,16 @@
 //! What a task is, and what it runs under. Both are journalled, so running it again needs no flags.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::spec::Spec;
 use crate::error::{Error, Result};
 use crate::gate::{Budget, Chain, Policy};
 use crate::home::Home;
+use crate::sandbox::{Access, View};
 
 /// What the caller asks for, as on the command line. Its paths are absolute.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
@@ -32,6 +33,63 @@ pub struct Launch {
     pub verbose: bool,
     /// Nobody will run it again by hand, so a reply or an approval does.
     pub background: bool,
+    /// What to write to `task.json`.
+    pub spec: Option<Map<String, Value>>,
+    /// A parent's reply, after the receipt that keeps it from being delivered twice.
+    pub reply: Option<(String, String)>,
+    /// For a map: its number of items, how many work at once, and the files of their agent.
+    pub scale: u64,
+    pub jobs: Option<u64>,
+    pub shared: Vec<PathBuf>,
+    pub parent: Option<Box<Parent>>,
+}
+
+/// What a running parent hands to a child.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Parent {
+    pub lineage: Lineage,
+    pub inherited: Inheritance,
+    pub chain: Chain,
+    /// The files that the child may be given as its policy or its agent.
+    pub readable: View,
+}
+
+/// A task's place in its tree. A root's is empty.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Lineage {
+    /// The ids and the directories of its ancestors, the root's first.
+    pub ancestors: Vec<String>,
+    pub dirs: Vec<PathBuf>,
+    /// The root's.
+    pub workspace: PathBuf,
+    /// The record in the parent's journal that led to it.
+    pub cause: u64,
+}
+
+/// What a child has from its parent, as of the parent's latest run.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Inheritance {
+    pub budget: Budget,
+    pub accounts: Vec<String>,
+    pub max_agents: u64,
+    pub model: Option<String>,
+    pub protected: Vec<PathBuf>,
+}
+
+impl Launch {
+    pub fn may_read(&self, path: &Path) -> bool {
+        self.parent.as_ref().is_none_or(|parent| parent.readable.access(path) > Access::None)
+    }
+}
+
+impl Origin {
+    pub fn child_dir(&self, name: &str) -> PathBuf {
+        self.dir.join("tasks").join(name)
+    }
+
+    pub fn root(&self) -> &str {
+        self.lineage.ancestors.first().unwrap_or(&self.id)
+    }
 }
 
 /// What never changes in a task.
@@ -42,6 +100,7 @@ pub struct Origin {
     pub workspace: PathBuf,
     pub input: String,
     pub script: Option<Script>,
+    pub lineage: Lineage,
     /// Of the input and the script before any masking. When it differs, the task is another.
     pub digest: String,
 }
@@ -63,6 +122,10 @@ pub struct Settings {
     /// The launcher's policies, and those by which the task's own spec narrows them.
     pub launcher: Chain,
     pub own: Chain,
+    pub inherited: Option<Inheritance>,
+    pub scale: u64,
+    pub jobs: Option<u64>,
+    pub shared: Vec<PathBuf>,
     pub model_flag: Option<String>,
     pub agent_flag: Option<String>,
     pub budget_flags: Budget,
@@ -90,12 +153,19 @@ impl Settings {
         if let Some(key) = last.and_then(|last| spec.forbidden_edit(&last.spec)) {
             return Err(refuse(key));
         }
-        if let Some(name) = launch.policy.as_deref().or(last.is_none().then_some("default")) {
-            settings.launcher.join(Policy::load(name, &launch.cwd, &origin.workspace, home)?);
+        if let Some(parent) = &launch.parent {
+            (settings.launcher, settings.inherited) = (parent.chain.clone(), Some(parent.inherited.clone()));
+        }
+        let load = |name, base| Policy::load(name, base, &origin.workspace, home, &|path| launch.may_read(path));
+        if let Some(name) = launch.policy.as_deref().or(settings.launcher.0.is_empty().then_some("default")) {
+            // Whoever starts a child, its launcher is its parent.
+            let chain = if settings.inherited.is_some() { &mut settings.own } else { &mut settings.launcher };
+            chain.join(load(name, &launch.cwd)?);
         }
         if let Some(name) = &spec.policy {
-            let policy = Policy::load(name, &origin.dir, &origin.workspace, home)?;
-            if spec.policy != settings.spec.policy && settings.own.0.last().is_some_and(|had| !policy.is_within(had)) {
+            let policy = load(name, &origin.dir)?;
+            let had = settings.own.0.iter().rfind(|had| Some(&had.name) == settings.spec.policy.as_ref());
+            if spec.policy != settings.spec.policy && had.is_some_and(|had| !policy.is_within(had)) {
                 return Err(refuse("policy"));
             }
             settings.own.join(policy);
@@ -111,6 +181,8 @@ impl Settings {
             }
         };
         settings.budget_flags = budget_flags;
+        (settings.scale, settings.jobs) = (settings.scale.max(launch.scale), launch.jobs.or(settings.jobs));
+        add_new(&mut settings.shared, launch.shared.iter().filter(|file| launch.may_read(file)));
         let kept_model = settings.model_flag.take().filter(|_| spec.model == settings.spec.model);
         settings.model_flag = launch.model.clone().or(kept_model);
         add_new(&mut settings.done_when_flags, launch.done_when.iter());
@@ -128,9 +200,22 @@ impl Settings {
         Chain([self.launcher.0.clone(), self.own.0.clone()].concat())
     }
 
-    /// Flags replace the launcher's limits. The task's own can only lower them.
+    /// A root's flags replace its policy's limits. A child's flags, and any task's own limits, can only lower them.
     pub fn budget(&self) -> Budget {
-        self.budget_flags.or(self.launcher.budget()).with_defaults().min(self.own.budget()).min(self.own_budget)
+        let given = match &self.inherited {
+            Some(inherited) => inherited.budget.min(self.budget_flags),
+            None => self.budget_flags.or(self.launcher.budget()).with_defaults(self.scale),
+        };
+        given.min(self.own.budget()).min(self.own_budget)
+    }
+
+    /// The policies that bind whoever set this check, and the name by which they judge it.
+    /// A root's flags have the command line's authority. A child's checks may be a model's words.
+    pub fn judges_of(&self, command: &String) -> Option<(&Chain, &'static str)> {
+        match self.inherited {
+            Some(_) => Some((&self.launcher, "shell")),
+            None => self.spec.done_when.contains(command).then_some((&self.launcher, "run")),
+        }
     }
 
     pub fn schemas(&self) -> impl Iterator<Item = &Value> {

@@ -1,7 +1,7 @@
 //! A task as its journal leaves it.
 
-use std::collections::HashSet;
-use std::path::Path;
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use serde_json::Value;
@@ -28,7 +28,30 @@ pub struct Approval {
 pub struct Answered {
     pub call: u64,
     pub result: Result<Value, String>,
-    interrupted: bool,
+    /// Whether it is tried again if the script fails right after it.
+    retry: bool,
+    is_spawn: bool,
+}
+
+/// The task that is, or last was, in one directory of a child.
+#[derive(Debug, Default)]
+pub struct ChildState {
+    pub id: String,
+    pub phase: Phase,
+    usage: Usage,
+    /// Its error or its question.
+    pub detail: Option<String>,
+    pub approval: Option<String>,
+    /// Whether the agent knows how it ended.
+    pub heard: bool,
+    /// Whether it ended in this run of the parent.
+    pub recent: bool,
+}
+
+impl ChildState {
+    pub fn describe(&self) -> String {
+        self.detail.as_ref().map_or(self.phase.to_string(), |detail| format!("{}: {detail}", self.phase))
+    }
 }
 
 #[derive(Default)]
@@ -61,6 +84,12 @@ pub struct State {
     /// The answers of this round that failed verification.
     pub rejected: u64,
     pub repeats: Repeats,
+
+    pub children: BTreeMap<PathBuf, ChildState>,
+    children_usage: Usage,
+    /// The `spawn` calls that have finished, and the children of the open one.
+    pub spawns: u64,
+    spawned: Vec<PathBuf>,
 
     pub system: Option<String>,
     pub conversation: Conversation,
@@ -114,9 +143,22 @@ impl State {
         }
     }
 
-    /// Dollars are rounded, so that sums do not show the noise of binary fractions.
+    /// With that of its descendants. Dollars are rounded, so that sums do not show the noise of binary fractions.
     pub fn total_usage(&self) -> Usage {
-        Usage { usd: (self.usage.usd * 1e9).round() / 1e9, ..self.usage }
+        let mut usage = self.usage;
+        usage += self.children_usage;
+        Usage { usd: (usage.usd * 1e9).round() / 1e9, ..usage }
+    }
+
+    /// The approvals, its own or its children's, of which any one would let a parked task go on.
+    pub fn approvals(&self) -> impl Iterator<Item = &String> {
+        let own = match &self.wait {
+            Some(Wait::Approval(id)) if self.phase == Phase::Waiting => Some(id),
+            _ => None,
+        };
+        let for_children = own.is_some_and(|id| self.approval.as_ref().is_none_or(|approval| approval.id != *id));
+        let children = self.children.values().filter(move |child| for_children && child.recent);
+        own.into_iter().chain(children.filter_map(|child| child.approval.as_ref()))
     }
 
     /// The record that an event would follow from.
@@ -143,6 +185,10 @@ impl State {
             }
             Event::Started(settings) => {
                 self.abandon_request();
+                for child in self.children.values_mut() {
+                    child.recent = false;
+                    child.phase = if child.phase == Phase::Running { Phase::Interrupted } else { child.phase };
+                }
                 self.rejected *= u64::from(self.phase != Phase::Unverified);
                 self.repeats.reset_if(self.phase == Phase::Failed);
                 (self.settings, self.phase, self.error, self.result) = (settings.into(), Phase::Running, None, None);
@@ -159,12 +205,12 @@ impl State {
                         (self.reply_seq, self.measured) = (seq, Some((usage.input_tokens, request_bytes)));
                         self.conversation.turns.push(Turn::Assistant(reply));
                     }
-                    Purpose::Script => self.remember(self.prompted, Ok(reply.text.into()), false),
+                    Purpose::Script => self.remember(self.prompted, Ok(reply.text.into())),
                     Purpose::Summary => {}
                 }
                 self.settle(usage);
             }
-            Event::ToolRequested(call) => self.open_call = Some((seq, call)),
+            Event::ToolRequested(call) => (self.open_call, self.spawned) = (Some((seq, call)), Vec::new()),
             Event::ToolDenied { call, reason } => {
                 let outcome = Outcome {
                     id: call.id.clone(),
@@ -184,10 +230,30 @@ impl State {
             Event::Noted { text } => self.notes.push(text),
             Event::ContextRewritten(rewrite) => self.conversation.rewrite(rewrite, &self.origin.dir, &self.notes),
             Event::WindowMeasured { model, tokens } => self.window = Some((model, tokens)),
-            Event::ScriptAnswered { call, value } => self.remember(call.fingerprint(), Ok(value), false),
+            Event::ScriptAnswered { call, value } => self.remember(call.fingerprint(), Ok(value)),
             Event::ScriptPrompted(call) => self.prompted = call.fingerprint(),
             // The call that ended the script is tried again in the next run, unless it may have happened.
-            Event::ScriptRaised { .. } => drop(self.answered.pop_if(|last| last.result.is_err() && !last.interrupted)),
+            Event::ScriptRaised { .. } => {
+                self.spawns -= u64::from(self.answered.pop_if(|last| last.retry).is_some_and(|last| last.is_spawn))
+            }
+            Event::ChildStarted { dir, id } => {
+                let earlier = self.children.remove(&dir).filter(|child| child.id == id).unwrap_or_default();
+                self.spawned.push(dir.clone());
+                self.children.insert(dir, ChildState { id, usage: earlier.usage, ..ChildState::default() });
+            }
+            Event::ChildEnded { dir, status } => {
+                let Status { id, state: phase, usage, error, question, approval, .. } = *status;
+                let child =
+                    ChildState { id, phase, usage, detail: error.or(question), approval, heard: false, recent: true };
+                let counted = self.children.insert(dir, child).unwrap_or_default().usage;
+                self.children_usage += usage.beyond(counted);
+            }
+            Event::ChildRefused { dir, error } => {
+                self.spawned.push(dir.clone());
+                let child = self.children.entry(dir).or_default();
+                (child.phase, child.detail, child.approval, child.heard) = (Phase::Failed, Some(error), None, true);
+            }
+            Event::ChildReported { dir } => self.children.entry(dir).or_default().heard = true,
             Event::Done { result } => (self.phase, self.result, self.wait) = (Phase::Done, Some(result), None),
             Event::Waiting(wait) => (self.phase, self.wait) = (Phase::Waiting, Some(wait)),
             Event::Failed { error } => self.halt(Phase::Failed, error),
@@ -267,20 +333,23 @@ impl State {
                 .zip(call.as_ref())
                 .map(|(answer, call)| format!("Asked {}, the caller answered: {answer}", call.arguments["question"])),
         );
+        let (is_spawn, mut all_done) = (call.as_ref().is_some_and(|call| call.name == "spawn"), true);
+        self.spawns += u64::from(is_spawn);
+        for dir in std::mem::take(&mut self.spawned).into_iter().filter(|_| is_spawn) {
+            let child = self.children.entry(dir).or_default();
+            (child.heard, all_done) = (true, all_done && child.phase == Phase::Done);
+        }
         let call = call.map_or(0, |call| call.fingerprint());
         if self.is_scripted() {
-            self.remember(
-                call,
-                if ended == Ended::Ok { Ok(text.into()) } else { Err(text) },
-                ended == Ended::Interrupted,
-            );
+            let result = if ended == Ended::Ok { Ok(text.into()) } else { Err(text) };
+            self.answered.push(Answered { call, result, retry: ended == Ended::Failed || !all_done, is_spawn });
         } else {
             self.repeats.see(call, &text, ended);
             self.conversation.add_result(ToolResult { id, seq, text, image, failed: ended != Ended::Ok });
         }
     }
 
-    fn remember(&mut self, call: u64, result: Result<Value, String>, interrupted: bool) {
-        self.answered.push(Answered { call, result, interrupted });
+    fn remember(&mut self, call: u64, result: Result<Value, String>) {
+        self.answered.push(Answered { call, result, retry: false, is_spawn: false });
     }
 }

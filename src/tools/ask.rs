@@ -25,23 +25,29 @@ struct Arguments {
     question: String,
     #[serde(default, deserialize_with = "one_or_more")]
     grant: Vec<String>,
+    /// For scripts: takes a person's approval in place of a reply.
+    #[serde(default)]
+    approval: bool,
 }
 
 pub(super) fn run(invocation: &Invocation) -> ToolResult {
-    let (Arguments { question, grant }, task) = (invocation.arguments()?, invocation.task);
+    let (Arguments { question, grant, approval }, task) = (invocation.arguments()?, invocation.task);
     if question.trim().is_empty() {
         return Err(ToolError::Failed("the question is empty".into()));
     }
     let grants = grant.iter().map(|text| parse_grant(invocation, text.trim())).collect::<Result<Vec<_>, _>>()?;
     invocation.admit(|| Internal)?;
-    if grants.is_empty() {
+    if grants.is_empty() && !approval {
         let answer = task.state().answer.clone();
         return Ok(answer.ok_or(Halt::Waiting(Wait::Question(question)))?.into());
     }
     if !task.approval(Subject::Grant { question, grants: grants.clone() })? {
         return Err(ToolError::Denied(
-            "a person refused the grant. Do without it, or use `ask` to say that you cannot.".into(),
+            "a person refused it. Do without it, or use `ask` to say that you cannot.".into(),
         ));
+    }
+    if grants.is_empty() {
+        return Ok("Approved.".to_owned().into());
     }
     task.gate.grant(&grants);
     Ok(format!("Approved. You may now {}.", grants.iter().map(Grant::to_string).collect::<Vec<_>>().join(", ")).into())

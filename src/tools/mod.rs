@@ -8,13 +8,14 @@ mod glob;
 mod memory;
 mod read;
 pub mod shell;
+mod spawn;
 mod write;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::error::Error;
-use crate::gate::{Effect, Permit, Refusal, Request};
+use crate::gate::{Chain, Effect, Permit, Refusal, Request};
 use crate::model::ToolSpec;
 use crate::task::Task;
 use crate::task::conversation::{Call, Image};
@@ -24,14 +25,25 @@ use crate::text;
 /// With its notes, a result of this size stays under 20,000 characters.
 pub const MOST_RESULT_BYTES: usize = 19_000;
 /// Doing these again after a crash changes nothing that the first attempt did not.
-const IDEMPOTENT: [&str; 4] = ["read", "glob", "ask", "memory"];
+const IDEMPOTENT: [&str; 5] = ["read", "glob", "ask", "spawn", "memory"];
 const INTERRUPTED: &str = "interrupted: eva was stopped during this call, which may or may not have taken effect, in whole or in part. \
     Check before you repeat it. Background processes and temporary files are gone.";
 
 /// The tools that the policy does not rule out.
 pub fn offered(task: &Task) -> Vec<ToolSpec> {
-    let all = [shell::spec(), read::spec(), write::spec(), edit::spec(), fetch::spec(), ask::spec(), memory::spec()];
-    all.into_iter().filter(|tool| task.gate.offers(tool.name)).collect()
+    let all = [
+        shell::spec(),
+        read::spec(),
+        write::spec(),
+        edit::spec(),
+        fetch::spec(),
+        ask::spec(),
+        spawn::spec(),
+        memory::spec(),
+    ];
+    all.into_iter()
+        .filter(|tool| task.gate.offers(tool.name) && (tool.name != "spawn" || task.may_have_children()))
+        .collect()
 }
 
 /// The schema of an object, from each argument's type or own schema. A name that ends in `?` is optional.
@@ -117,11 +129,26 @@ impl Invocation<'_> {
         if self.call.name == "glob" { "read" } else { &self.call.name }
     }
 
+    /// A built-in agent has no effect but to start children and to ask, which is what the command that named it asked for.
+    fn judges(&self) -> Chain {
+        let built_in = self.task.origin.script.as_ref().is_some_and(|script| script.files.is_empty());
+        if built_in && self.task.settings.agent_flag.is_some() {
+            Chain::default()
+        } else {
+            self.task.gate.chain().clone()
+        }
+    }
+
     /// Takes an effect through the gate, by way of a person where the policy says so.
     fn admit<E: Effect>(&self, effect: impl Fn() -> E) -> Result<Permit<E>, ToolError> {
         let journal = |lasting| self.record_intent().and_then(|()| if lasting { self.task.commit() } else { Ok(()) });
-        let admit =
-            |approved| self.task.gate.admit(Request { tool: self.tool(), approved, journal: &journal }, effect());
+        let admit = |approved| {
+            self.task.gate.admit_by(
+                &self.judges(),
+                Request { tool: self.tool(), approved, journal: &journal },
+                effect(),
+            )
+        };
         // An intent is written only once it is approved.
         let approved = self.task.state().open_call.is_some();
         match admit(approved) {
@@ -144,7 +171,7 @@ impl Invocation<'_> {
     }
 
     async fn run(&self) -> ToolResult {
-        self.task.gate.chain().consult(self.tool())?;
+        self.judges().consult(self.tool())?;
         match &*self.call.name {
             "shell" => shell::run(self).await,
             "read" => read::run(self).await,
@@ -152,6 +179,7 @@ impl Invocation<'_> {
             "edit" => edit::run(self),
             "fetch" => fetch::run(self).await,
             "ask" => ask::run(self),
+            "spawn" => spawn::run(self).await,
             "memory" => memory::run(self),
             "glob" if self.caller == Caller::Script => glob::run(self),
             other => {

@@ -12,7 +12,6 @@ use crate::gate::{Permit, Run};
 use crate::model::ToolSpec;
 use crate::sandbox::{Access, Capture, Command, Finished, Level};
 use crate::task::Task;
-use crate::task::event::Event;
 use crate::text;
 use crate::units::Span;
 
@@ -99,10 +98,7 @@ pub async fn execute(
     task: &Task,
     admit: impl FnOnce() -> Result<Permit<Run>, ToolError>,
 ) -> Result<Finished, ToolError> {
-    let (level, earlier) = task.gate.prepare_sandbox().await?;
-    if task.state().sandbox != Some(level) {
-        task.record(Event::SandboxStarted { level })?;
-    }
+    let earlier = task.prepare_sandbox().await?;
     let finished = task.gate.run(admit()?).await;
     task.mend_dir(false)?;
     let mut finished = finished.map_err(failed_on("the command did not start"))?;

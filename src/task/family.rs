@@ -1,0 +1,294 @@
+//! The one way to start a child, and to see each child to exactly one outcome.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio::sync::{mpsc, watch};
+
+use super::event::Event;
+use super::launch::{Order, Process, Report};
+use super::settings::{Inheritance, Launch, Lineage, Parent};
+use super::state::State;
+use super::status::Phase;
+use super::{Task, place};
+use crate::error::{Error, Kind, Result};
+use crate::gate::{Permit, Spawn};
+use crate::home::Home;
+
+#[derive(Default)]
+pub struct Family {
+    running: RefCell<BTreeMap<PathBuf, Running>>,
+    /// This task's place among the tree's `max_agents`.
+    slot: RefCell<Option<File>>,
+    /// How many waits for children are under way.
+    waits: Cell<usize>,
+}
+
+struct Running {
+    child: Child,
+    /// Dropping this stops the child.
+    messages: Option<mpsc::UnboundedSender<String>>,
+    announced: bool,
+}
+
+#[derive(Default)]
+struct Progress {
+    accepted: Option<Result<Report>>,
+    ended: Option<Result<Report>>,
+}
+
+/// A handle on a child's process. Dropping it leaves the child running.
+#[derive(Clone)]
+pub struct Child(watch::Receiver<Progress>);
+
+impl Child {
+    pub async fn accepted(&mut self, task: &Task) -> Result<Report> {
+        self.reach(task, |progress| &progress.accepted).await
+    }
+
+    pub async fn ended(&mut self, task: &Task) -> Result<Report> {
+        self.reach(task, |progress| &progress.ended).await
+    }
+
+    async fn reach(&mut self, task: &Task, stage: fn(&Progress) -> &Option<Result<Report>>) -> Result<Report> {
+        let report = self
+            .0
+            .wait_for(|progress| stage(progress).is_some())
+            .await
+            .ok()
+            .and_then(|progress| stage(&progress).clone());
+        task.record_children()?;
+        report.unwrap_or_else(|| Err(Error::fault("a child was lost")))
+    }
+}
+
+/// While this lives, the task holds no slot and its clock stands still.
+pub struct Waiting<'a>(&'a Task);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let waits = &self.0.family.waits;
+        waits.set(waits.get() - 1);
+        self.0.run_clock(waits.get() == 0);
+    }
+}
+
+impl Task {
+    pub fn waiting(&self) -> Waiting<'_> {
+        self.family.waits.set(self.family.waits.get() + 1);
+        self.family.slot.take();
+        self.run_clock(false);
+        Waiting(self)
+    }
+
+    /// Returns once this task may work. Slots are file locks, which cannot be waited for as a set.
+    pub async fn take_slot(&self) -> Result<()> {
+        let (mut pause, mut waiting) = (Duration::from_millis(1), None);
+        while self.family.slot.borrow().is_none() && !self.gate.ledger.borrow().accounts.is_empty() {
+            let slot = self.gate.ledger.borrow().try_slot(self.max_agents())?;
+            if slot.is_some() {
+                self.family.slot.replace(slot);
+                break;
+            }
+            waiting.get_or_insert_with(|| self.waiting());
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(50));
+        }
+        Ok(())
+    }
+
+    /// The most agents of this tree that work at once.
+    pub fn max_agents(&self) -> u64 {
+        let inherited = self.settings.inherited.as_ref().map(|inherited| inherited.max_agents);
+        inherited.or(self.settings.jobs).unwrap_or(self.home.config.max_agents.get())
+    }
+
+    /// Whether a child of this task would be within the tree's depth.
+    pub fn may_have_children(&self) -> bool {
+        self.gate.budget.depth.is_none_or(|most| (self.origin.lineage.ancestors.len() as u64) < most)
+    }
+
+    /// Gives this task an account, if its children need one to hold them to its limits.
+    pub(super) fn open_account(&self) -> Result<()> {
+        let (mut ledger, budget) = (self.gate.ledger.borrow_mut(), self.gate.budget);
+        let shared = |budget: crate::gate::Budget| (budget.tokens, budget.usd, budget.children);
+        let own_limits =
+            self.settings.inherited.as_ref().is_none_or(|inherited| shared(inherited.budget) != shared(budget));
+        if own_limits && !ledger.accounts.contains(&self.origin.id) {
+            ledger.open_account(&self.home, &self.origin.id, budget, self.state().total_usage())?;
+        }
+        Ok(())
+    }
+
+    /// Comes before the first child. The sandbox's warden then knows the protected paths as no child has seen them.
+    pub async fn prepare_for_children(&self) -> Result<()> {
+        self.open_account()?;
+        let guards = self.origin.lineage.ancestors.is_empty() || !self.settings.spec.protect.is_empty();
+        if guards
+            && self.gate.offers("shell")
+            && self.gate.chain().writes_anywhere()
+            && !self.has_running_children()
+            && !self.gate.is_running()
+        {
+            // Where there is no sandbox, the children cannot run commands either.
+            let _ = self.prepare_sandbox().await;
+        }
+        if self.max_agents() > 200 {
+            let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+            let current = limit.current.max(limit.maximum.min(Some(4 * self.max_agents() + 256)));
+            let _ = rustix::process::setrlimit(
+                rustix::process::Resource::Nofile,
+                rustix::process::Rlimit { current, ..limit },
+            );
+        }
+        Ok(())
+    }
+
+    /// Starts the task in `launch.dir`, or goes on with it, under this task's policies and out of its budget.
+    pub fn start_child(&self, _: &Permit<Spawn>, launch: Launch) -> Result<Child> {
+        self.record_children()?;
+        if self.family.running.borrow().contains_key(&launch.dir) {
+            return Err(Error::new(Kind::Busy, format!("the child in {} is still running", launch.dir.display())));
+        }
+        let dir = launch.dir.clone();
+        let order = Order {
+            launch: Launch { parent: Some(self.as_parent()?.into()), background: false, ..launch },
+            wait: Default::default(),
+        };
+        let ((progress, watching), (messages, inbox)) =
+            (watch::channel(Progress::default()), mpsc::unbounded_channel());
+        let journals = self.home.task_journal("id");
+        tokio::spawn(supervise(Process::spawn()?, order, inbox, progress, journals));
+        let child = Child(watching);
+        self.family
+            .running
+            .borrow_mut()
+            .insert(dir, Running { child: child.clone(), messages: Some(messages), announced: false });
+        Ok(child)
+    }
+
+    fn as_parent(&self) -> Result<Parent> {
+        let (origin, place) = (&self.origin, place(&self.origin, &self.settings, Vec::new()));
+        let mut readable = self.gate.view()?;
+        origin
+            .script
+            .iter()
+            .flat_map(|script| &script.files)
+            .chain(&self.settings.shared)
+            .for_each(|file| readable.grant(file, crate::sandbox::Access::Read));
+        let inherited = Inheritance {
+            budget: self.gate.budget,
+            accounts: self.gate.ledger.borrow().accounts.clone(),
+            max_agents: self.max_agents(),
+            model: self.settings.model.clone(),
+            protected: place.protected,
+        };
+        let ancestors = [&origin.lineage.ancestors[..], std::slice::from_ref(&origin.id)].concat();
+        let lineage = Lineage { ancestors, dirs: place.task_dirs, workspace: place.workspace, cause: self.state().seq };
+        Ok(Parent { lineage, inherited, chain: self.settings.chain(), readable })
+    }
+
+    pub fn running_child(&self, dir: &Path) -> Option<Child> {
+        self.family.running.borrow().get(dir).map(|running| running.child.clone())
+    }
+
+    pub fn has_running_children(&self) -> bool {
+        !self.family.running.borrow().is_empty()
+    }
+
+    /// Journals the children that have started or ended since the last look.
+    pub fn record_children(&self) -> Result<()> {
+        let mut events = Vec::new();
+        self.family.running.borrow_mut().retain(|dir, running| {
+            let (progress, dir) = (running.child.0.borrow(), dir.clone());
+            if let Some(Ok(accepted)) =
+                progress.accepted.as_ref().filter(|_| !std::mem::replace(&mut running.announced, true))
+            {
+                events.push(Event::ChildStarted { dir: dir.clone(), id: accepted.status.id.clone() });
+            }
+            match &progress.ended {
+                Some(Ok(Report { status, .. })) => {
+                    events.push(Event::ChildEnded { dir, status: status.clone().into() })
+                }
+                Some(Err(error)) => events.push(Event::ChildRefused { dir, error: error.to_string() }),
+                None => return true,
+            }
+            false
+        });
+        events.into_iter().try_for_each(|event| self.record(event))
+    }
+
+    /// Passes an instruction on to the running children.
+    pub(super) fn tell_children(&self, text: &str) {
+        for messages in self.family.running.borrow().values().filter_map(|running| running.messages.as_ref()) {
+            let _ = messages.send(text.into());
+        }
+    }
+
+    /// Returns once no child is running. With `stop`, they are stopped first.
+    pub async fn join_children(&self, stop: bool) -> Result<()> {
+        let _waiting = self.has_running_children().then(|| self.waiting());
+        loop {
+            self.family.running.borrow_mut().values_mut().filter(|_| stop).for_each(|running| running.messages = None);
+            let Some(mut child) = self.family.running.borrow().values().next().map(|running| running.child.clone())
+            else {
+                return Ok(());
+            };
+            let _ = child.0.wait_for(|progress| progress.ended.is_some()).await;
+            self.record_children()?;
+        }
+    }
+
+    /// A task that rests or has ended takes no place from the others.
+    pub(super) fn release_slot(&self) {
+        self.family.slot.take();
+    }
+}
+
+/// Follows one child's process. It knows nothing of the parent's task, so it goes on whatever that is doing.
+async fn supervise(
+    mut process: Process,
+    order: Order,
+    mut inbox: mpsc::UnboundedReceiver<String>,
+    progress: watch::Sender<Progress>,
+    journals: PathBuf,
+) {
+    let accepted = process.begin(&order).await;
+    drop(order);
+    progress.send_modify(|progress| progress.accepted = Some(accepted.clone()));
+    let (mut last, mut listening) = (None, true);
+    while accepted.is_ok() && last.is_none() {
+        tokio::select! {
+            report = process.report() => last = Some(report),
+            message = inbox.recv(), if listening => match message {
+                Some(message) => process.input.send(&message).await,
+                None => (listening, ()) = (false, process.input.close()),
+            },
+        }
+    }
+    let _ = process.child.wait().await;
+    let ended = accepted.map(|accepted| match last.flatten() {
+        Some(Ok(report)) => report,
+        fault => outcome_of_the_dead(accepted, &journals, fault.and_then(Result::err)),
+    });
+    progress.send_modify(|progress| progress.ended = Some(ended));
+}
+
+/// The journal tells how far a child got that could not say so itself.
+fn outcome_of_the_dead(accepted: Report, journals: &Path, fault: Option<Error>) -> Report {
+    let journal = journals.with_file_name(format!("{}.jsonl", accepted.status.id));
+    let mut report = State::load(&journal).map_or(accepted, |state| state.report());
+    if report.status.state == Phase::Running {
+        let error = fault.map_or("interrupted: its process was killed".into(), |fault| fault.to_string());
+        (report.status.state, report.status.error) = (Phase::Failed, Some(error));
+    }
+    report
+}
+
+/// A done child's answer, from its journal.
+pub fn answer_of(home: &Home, id: &str) -> Result<Option<String>> {
+    Ok(State::load(&home.task_journal(id))?.result)
+}
