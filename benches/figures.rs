@@ -15,8 +15,17 @@ const UNLIMITED: [&str; 4] = ["--max-steps", "100000", "--max-tokens", "10000000
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let all: &[(&str, fn())] =
-        &[("steer", steer), ("resume", resume), ("growth", growth), ("tools", tools), ("lua", lua), ("home", home)];
+    let all: &[(&str, fn())] = &[
+        ("steer", steer),
+        ("resume", resume),
+        ("growth", growth),
+        ("tools", tools),
+        ("lua", lua),
+        ("home", home),
+        ("crowd", crowd),
+        ("map", map),
+        ("limited", limited),
+    ];
     all.iter()
         .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
         .for_each(|(_, measure)| measure());
@@ -166,4 +175,95 @@ fn home() {
     report("a task of one turn", (0..2000).map(|_| timed_run(&world, &["--again"], 0)));
     report("eva ls, 2,000 tasks", (0..9).map(|_| timed(&world, &["ls"], 0)));
     report("eva audit verify, 2,000 tasks", (0..9).map(|_| timed(&world, &["audit", "verify"], 0)));
+}
+
+/// The proportional memory of a process and all beneath it, in KB.
+fn memory_of_tree(pid: &str) -> u64 {
+    let children = read(format!("/proc/{pid}/task/{pid}/children"));
+    kilobytes(&format!("/proc/{pid}/smaps_rollup"), "Pss:")
+        + children.split_whitespace().map(memory_of_tree).sum::<u64>()
+}
+
+fn kilobytes(file: &str, key: &str) -> u64 {
+    read(file).lines().find_map(|line| line.strip_prefix(key)?.trim().strip_suffix(" kB")?.parse().ok()).unwrap_or(0)
+}
+
+fn start_map(world: &World, items: usize, flags: &[&str]) -> Running {
+    let items = put(world.root.join("items"), (0..items).map(|item| format!("{item}\n")).collect::<String>());
+    let (input, output) =
+        (std::fs::File::open(items).unwrap(), std::fs::File::create(world.root.join("rows")).unwrap());
+    let mut command = world.command(EVA);
+    Running(
+        command
+            .args(["map", "--input", "Item {}.", "--json"])
+            .args(flags)
+            .stdin(input)
+            .stdout(output)
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap(),
+    )
+}
+
+fn assert_all_done(world: &World, mut process: Running, items: usize) {
+    assert!(process.0.wait().unwrap().success());
+    assert_eq!(read(world.root.join("rows")).matches("\"state\":\"done\"").count(), items);
+}
+
+/// Each agent has run a command, so it has a sandbox, and waits for the model.
+fn crowd() {
+    const AGENTS: usize = 1000;
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: limit.maximum, ..limit },
+    )
+    .unwrap();
+    let (world, together) = (World::new(), std::sync::Arc::new(std::sync::Barrier::new(AGENTS + 1)));
+    let barrier = together.clone();
+    let _model = world.scripted(move |request| {
+        if request.results().is_empty() { shell("true") } else { (barrier.wait(), barrier.wait(), say("ok")).2 }
+    });
+    let (began, process) = (Instant::now(), start_map(&world, AGENTS, &["--jobs", "1000"]));
+    together.wait();
+    let (started, memory) = (began.elapsed(), memory_of_tree(&process.0.id().to_string()));
+    together.wait();
+    assert_all_done(&world, process, AGENTS);
+    println!(
+        "{:58} {} MB, all alive after {started:.1?}",
+        "1,000 agents at once, each with its sandbox",
+        memory / 1024
+    );
+}
+
+fn map() {
+    for size in [10, 20_000] {
+        let world = World::new();
+        let _model = world.model([say(&"x".repeat(size))]).forgetful();
+        let (began, mut process, mut peak) = (Instant::now(), start_map(&world, 10_000, &[]), 0);
+        while process.0.try_wait().unwrap().is_none() {
+            peak = peak.max(kilobytes(&format!("/proc/{}/status", process.0.id()), "VmHWM:"));
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let rate = 10_000.0 / began.elapsed().as_secs_f64();
+        assert_all_done(&world, process, 10_000);
+        println!(
+            "{:58} {rate:.0} items a second, root's peak {} MB",
+            format!("map of 10,000 items, answers of {size} bytes"),
+            peak / 1024
+        );
+    }
+}
+
+fn limited() {
+    let world = World::new();
+    let model = world.scripted(rate_limited(20));
+    let began = Instant::now();
+    assert_all_done(&world, start_map(&world, 600, &[]), 600);
+    println!(
+        "{:58} all done in {:.1?}, {} refusals",
+        "map of 600 items, 20 requests a second allowed",
+        began.elapsed(),
+        model.count() - 600
+    );
 }

@@ -63,3 +63,13 @@ fn evas_own_tests_pass_inside_its_sandbox() {
     let told = run_long(&world, "cargo test --offline > log 2>&1; echo exit $?; tail -n 80 log", ".");
     assert!(told.starts_with("exit 0"));
 }
+
+#[test]
+#[ignore = "does something only as root"]
+fn root_works_in_another_users_checkout() {
+    for world in World::at_each_level().take(2).filter(|world| world.sh("id -u") == "0") {
+        world.sh("touch theirs ../user/kept; chown -R 54321 . ../user");
+        assert_eq!(world.shell("echo x >> theirs; chmod 600 theirs; touch new; cat theirs; (echo x > ~/kept; cat /etc/shadow) 2>/dev/null; true", &[]), "x\n");
+        assert!(world.work.join("new").exists() && read(world.user.join("kept")).is_empty());
+    }
+}

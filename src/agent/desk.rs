@@ -182,7 +182,9 @@ async fn run(task: &Task, launch: Launch) -> Result<Report> {
 /// A child of this task goes on by itself. A deeper one has the reply when its own parent runs it.
 async fn reply(task: &Task, state: &State, text: &str) -> Result<()> {
     let idle = remote::reply(&task.home, &state.origin.id, text).await?;
-    if let Some(idle) = idle.filter(|idle| idle.origin.lineage.ancestors.last() == Some(&task.origin.id)) {
+    if let Some(idle) =
+        idle.map(|untaken| untaken.state).filter(|idle| idle.origin.lineage.ancestors.last() == Some(&task.origin.id))
+    {
         if let Some(mut ending) = task.running_child(&idle.origin.dir) {
             ending.ended(task).await?;
         }

@@ -32,13 +32,20 @@ pub async fn run(agent: &Agent, script: &Script) -> Result<String, Halt> {
         Ok(other) => other.to_string(),
         Err(error) => {
             task.record(Event::ScriptRaised { error: error.clone() })?;
-            return Err(Halt::Failed(error));
+            let cure = if error.contains("interrupted:") {
+                "\nA script can catch this with pcall; otherwise --again starts it anew."
+            } else {
+                ""
+            };
+            return Err(Halt::Failed(error + cure));
         }
     };
     if let Some(undone) = children::settle(task).await? {
         return Err(Halt::Failed(undone));
     }
-    agent.checks.verify(task, &answer).await?.map_err(|faults| verify::unverified(&faults))
+    agent.checks.verify(task, &answer).await?.map_err(|faults| {
+        verify::unverified(&format!("{faults}\nAnother run checks the same answer; --again makes a new one."))
+    })
 }
 
 fn strayed() -> Halt {
@@ -70,10 +77,13 @@ impl Host<'_> {
             _ => return Ok(Err(format!("eva.{name} was given the wrong arguments"))),
         };
         let call = Call { id: format!("lua_{}", task.state().seq + 1), name: name.into(), arguments };
+        // The journal knows a call only as it is once masked.
+        let mut masked = call.clone();
+        task.secrets.mask_value(&mut masked.arguments, &[]);
         let open = task.state().open_call.as_ref().map(|(_, open)| open.fingerprint());
         let answered = match self.earlier.pop_front() {
             Some(earlier) => earlier,
-            None if open.is_some_and(|open| open != call.fingerprint()) => return Err(strayed()),
+            None if open.is_some_and(|open| open != masked.fingerprint()) => return Err(strayed()),
             None => {
                 task.take_slot().await?;
                 watch::check(task)?;
@@ -81,7 +91,7 @@ impl Host<'_> {
                 task.take_answered().ok_or_else(strayed)?
             }
         };
-        if answered.call != call.fingerprint() {
+        if answered.call != masked.fingerprint() {
             return Err(strayed());
         }
         let parsed = |text: Value| serde_json::from_str(text.as_str().unwrap_or_default()).unwrap_or_default();
@@ -96,7 +106,7 @@ impl Host<'_> {
             "eva.now" => json!(std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0),
             "eva.window" => json!(self.agent.models.window(task)?.unwrap_or(MODEST_WINDOW)),
             "eva.model" => return self.ask_model(call).await,
-            _ => return tools::answer(task, call, Caller::Script).await.map(drop),
+            _ => return tools::answer(task, call, Caller::Script).await,
         };
         Ok(task.record(Event::ScriptAnswered { call: call.clone(), value })?)
     }

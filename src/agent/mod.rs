@@ -16,10 +16,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::model::catalog;
 use crate::task::event::{Halt, Wait};
+use crate::task::mail::Replies;
 use crate::task::settings::Launch;
 use crate::task::status::Phase;
 use crate::task::{Prepared, Progress, Task, dir, index, mail};
@@ -40,22 +41,35 @@ impl Agent {
     pub fn open(home: Rc<Home>, launch: Launch, progress: Progress) -> Result<Self> {
         let mut prepared = Prepared::new(home.clone(), &launch, crate::script::source::load)?;
         let watcher = Watcher::new()?;
-        mail::check(&prepared.dir)?;
+        let stopping = prepared.dir.folder.stat(dir::STOP).is_some();
+        if !stopping {
+            mail::check(&prepared.dir)?;
+        }
         let checks = Checks::new(&prepared.settings, &launch.dir)?;
         let models = Models::new(&prepared);
-        prepared.settings.model = models.current().ok().map(|model| model.id.clone()).or(prepared.settings.model);
+        if let Some(model) = models.current().ok().filter(|_| !stopping) {
+            // Whoever sent a reply may have another environment, and did not mean to move the conversation.
+            if let Some(last) =
+                prepared.settings.server.as_ref().filter(|last| launch.only.is_some() && **last != model.server())
+            {
+                let cause = format!("this task talks to {last}, but here {} is at {}", model.id, model.server());
+                return Err(
+                    Error::usage(cause).hint("set the provider's address as it was, best in the home's `env` file")
+                );
+            }
+            (prepared.settings.model, prepared.settings.server) = (Some(model.id.clone()), Some(model.server()));
+        }
         // A Lua agent may never need a model, and neither a stored answer nor a stop does.
         let origin = prepared.start.origin();
         let is_new = |(receipt, _): &&(String, String)| {
             prepared.start.state().is_some_and(|state| !state.receipts.contains(receipt))
         };
         if let Some((receipt, text)) = launch.reply.as_ref().filter(is_new) {
-            mail::post(&home, &origin.id, Some(receipt), text)?;
+            mail::post(&home, &origin.id, receipt, text)?;
         }
         let done = prepared.start.state().is_some_and(|state| state.phase == Phase::Done);
         let stored = done && mail::reply_arrival(&prepared.dir, &home, &origin.id) == mail::Arrival::None;
-        let stopping = prepared.dir.folder.stat(dir::STOP).is_some();
-        if (origin.script.is_none() && !stored && !stopping) || launch.model.is_some() || needs_model(&launch) {
+        if !stopping && ((origin.script.is_none() && !stored) || launch.model.is_some() || needs_model(&launch)) {
             models.current()?;
         }
         Ok(Self { task: Task::accept(prepared, catalog::key_variables(&home), progress)?, models, checks, watcher })
@@ -65,6 +79,13 @@ impl Agent {
     pub fn start(&self) -> Result<bool> {
         let task = &self.task;
         let phase = task.state().phase;
+        let replies = match (&task.state().wait, &task.origin.script) {
+            (Some(Wait::Question(_)), _) => Replies::Take,
+            // A new round would abandon a script's unfinished one.
+            (_, Some(_)) if phase != Phase::Done => Replies::Wait,
+            (Some(Wait::Approval(_)), _) => Replies::Steer,
+            _ => Replies::Take,
+        };
         let has_work = !phase.rests() || self.is_woken()?;
         if has_work {
             task.begin()?
@@ -73,7 +94,7 @@ impl Agent {
         }
         // A reply is meant for the end of a round, and an interrupted round has not ended.
         if has_work && phase != Phase::Running && !self.stop_is_asked() {
-            mail::collect(task, self.takes_replies())?;
+            mail::collect(task, replies)?;
         }
         Ok(has_work)
     }

@@ -69,11 +69,11 @@ async fn take_turn(agent: &Agent, tools: &[ToolSpec]) -> Result<(), Halt> {
 
 async fn carry_out(agent: &Agent, call: &Call) -> Result<(), Halt> {
     let task = &agent.task;
-    if !tools::answer(task, call, Caller::Model { room: context::room_for_result(agent)? }).await? {
-        while let Next::Call(call) = next(task) {
-            tools::skip(task, &call)?;
-        }
+    let (_, interrupted) = task.state().conversation.batch();
+    if interrupted {
+        return Ok(tools::skip(task, call)?);
     }
+    tools::answer(task, call, Caller::Model { room: context::room_for_result(agent)? }).await?;
     // A run of calls that never wait would keep the watcher from its signals.
     tokio::task::coop::consume_budget().await;
     Ok(())

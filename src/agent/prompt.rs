@@ -41,32 +41,37 @@ pub fn system(task: &Task, tools: &[ToolSpec]) -> String {
     lines.join("\n")
 }
 
-/// Whether a reply ends in a call of one of `tools` that the server did not parse as one.
+/// Whether a reply has a call in it that the server did not parse as one.
 pub fn is_call_as_text(reply: &str, tools: &[ToolSpec]) -> bool {
-    const OPENINGS: [&str; 8] = [
-        "<tool_call",
-        "<function",
-        "<invoke",
-        "<tool_use",
+    const OPENINGS: [&str; 10] = [
+        "<tool_call>{",
+        "<tool_call><",
+        "<function=",
+        "<invokename=",
         "[TOOL_CALLS]",
         "<|python_tag|>",
         "<|tool_call",
         "tool▁call",
+        "DSML｜",
+        "to=functions.",
     ];
-    let reply = reply.trim().trim_end_matches("```").trim_end();
     let is_tool = |name: &str| tools.iter().any(|tool| tool.name == name);
-    let mut marked = OPENINGS.iter().filter_map(|opening| reply.rfind(opening)).map(|at| &reply[at..]);
-    if reply.ends_with(['>', '}', ']']) && marked.any(|call| call.split(|c: char| !c.is_alphanumeric()).any(is_tool)) {
+    let reply = reply.trim().trim_end_matches("```").trim_end();
+    // What stands between a pair of backticks is quoted, not meant. A last fence has just lost its closing ones.
+    let parts: Vec<_> = reply.split('`').collect();
+    let prose = parts.iter().enumerate().filter(|(at, _)| at % 2 == 0 || at + 1 == parts.len()).map(|(_, part)| *part);
+    let dense: String = prose.flat_map(str::split_whitespace).collect();
+    let as_python =
+        reply.strip_prefix('[').and_then(|rest| rest.split_once('(')).is_some_and(|(name, _)| is_tool(name));
+    if !tools.is_empty()
+        && (as_python || OPENINGS.iter().any(|opening| dense.contains(opening)) || reply.contains("```tool_code"))
+    {
         return true;
     }
-    let mut starts = reply
-        .match_indices('\n')
-        .map(|(at, _)| at + 1)
-        .chain([0])
-        .filter(|&at| reply[at..].starts_with(['{', '[']))
-        .take(20);
-    let Some(json) = starts.find_map(|at| serde_json::from_str::<Value>(&reply[at..]).ok()) else { return false };
-    let call = json.get(0).unwrap_or(&json);
+    let mut starts = reply.match_indices(['{', '[']).take(20);
+    let Some(json) = starts.find_map(|(at, _)| serde_json::from_str::<Value>(&reply[at..]).ok()) else { return false };
+    let calls = json.get("tool_calls").unwrap_or(&json);
+    let call = calls.get(0).unwrap_or(calls);
     let call = call.get("function").filter(|function| function.is_object()).unwrap_or(call);
     ["name", "tool"].iter().any(|key| call[key].as_str().is_some_and(is_tool))
         && ["arguments", "parameters", "input", "args"].iter().any(|key| call.get(key).is_some())
@@ -80,6 +85,9 @@ mod tests {
     fn a_call_as_text_is_told_from_an_answer_that_mentions_one() {
         let tools = [ToolSpec { name: "shell", description: "", parameters: Value::Null }];
         let calls = [
+            "<tool_call>{\"name\": \"bash\"}</tool_call> I will wait for the result.",
+            "Let me check: {\"tool_calls\": [{\"function\": {\"name\": \"shell\", \"arguments\": \"\"}}]}",
+            "[shell(command=\"ls\")]",
             "<tool_call>\n{\"name\": \"shell\", \"arguments\": {}}\n</tool_call>",
             "Let me look.\n<function=shell>\n<parameter=command>ls</parameter>\n</function>",
             "I will run:\n```json\n{\n  \"name\": \"shell\",\n  \"arguments\": {\"command\": \"ls\"}\n}\n```",
@@ -87,6 +95,8 @@ mod tests {
         ];
         let answers = [
             "The <tool_call> tag wraps shell calls.",
+            "It wrote `<function=shell>` there.",
+            "The repr is <function shell at 0x7f00>",
             "{\"name\": \"shell\", \"size\": 3}",
             "{\"name\": \"x\", \"arguments\": 1}",
             "shell",

@@ -99,14 +99,18 @@ impl Models {
             }
             match fault.kind {
                 FaultKind::Overflow(_) if !in_turn => return Err(Setback::Overflow),
+                // A server that counts bytes, not tokens, has stumbled over the images.
+                FaultKind::Overflow(None) | FaultKind::RefusedImage
+                    if in_turn && task.state().conversation.has_images() =>
+                {
+                    task.record(Event::ContextRewritten(Rewrite::Images))?;
+                }
                 FaultKind::Overflow(stated) => {
-                    // A limit that the prompt seemed to be under means that the estimate was too low.
-                    let tokens = stated.filter(|stated| *stated < tokens).unwrap_or(tokens * 9 / 10);
+                    // If the stated limit is no news, the estimate of the prompt was too low.
+                    let known = self.window(task)?.unwrap_or(u64::MAX);
+                    let tokens = stated.filter(|stated| *stated < known).unwrap_or(tokens.min(known) * 9 / 10);
                     task.record(Event::WindowMeasured { model: model.id.clone(), tokens })?;
                     return Err(Setback::Overflow);
-                }
-                FaultKind::RefusedImage if in_turn && task.state().conversation.has_images() => {
-                    task.record(Event::ContextRewritten(Rewrite::Images))?;
                 }
                 FaultKind::RefusedReasoning if in_turn && task.state().conversation.has_reasoning() => {
                     task.record(Event::ContextRewritten(Rewrite::Reasoning))?;
@@ -115,6 +119,9 @@ impl Models {
                     Some(delay) => {
                         if in_turn && !std::mem::replace(&mut retries.advised, advice(kind).is_some()) {
                             advice(kind).map(|advice| task.correct(advice)).transpose()?;
+                        }
+                        if delay > LONGEST_DELAY {
+                            task.notice(format!("trying again in {} s", delay.as_secs()))?;
                         }
                         tokio::time::sleep(delay).await;
                     }

@@ -15,6 +15,7 @@ use crate::gate::Exceeded;
 use crate::task::bell::Bell;
 use crate::task::dir::STOP;
 use crate::task::event::{Halt, MessageKind};
+use crate::task::mail::Replies;
 use crate::task::{Task, mail};
 
 /// How long a message that is still being written can hold up an ending.
@@ -98,11 +99,14 @@ pub fn check(task: &Task) -> Result<(Duration, bool), Halt> {
     if task.dir.borrow().folder.stat(STOP).is_some() {
         return Err(Halt::Stopped(format!("by {STOP}")));
     }
+    if task.dir.borrow().is_gone() && !task.gate.exposes_task_dir() {
+        return Err(Halt::Stopped("because its directory was removed".into()));
+    }
     let left = task
         .gate
         .budget
         .time
         .map(|limit| limit.0.checked_sub(task.worked()).ok_or_else(|| Exceeded::time(limit)))
         .transpose()?;
-    Ok((left.unwrap_or(Duration::MAX), mail::collect(task, false)?))
+    Ok((left.unwrap_or(Duration::MAX), mail::collect(task, Replies::Wait)?))
 }

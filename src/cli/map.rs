@@ -13,7 +13,7 @@ use super::output::{self, say};
 use super::{Place, run};
 use crate::agent::desk::{self, Errand};
 use crate::agent::map::{self, Job, Row};
-use crate::error::{At, Error, Result};
+use crate::error::{Error, Result};
 use crate::task::Progress;
 use crate::task::event::Event;
 use crate::task::launch::Report;
@@ -50,7 +50,7 @@ pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, mut items,
                 Error::usage("no items were given").hint("pass them as arguments, or as lines on standard input")
             );
         }
-        let lines = text::read(io::stdin(), text::INPUT_LIMIT / 2).input_at("standard input")?;
+        let lines = run::read_piped(text::INPUT_LIMIT / 2)?;
         items = lines.lines().filter(|line| !line.trim().is_empty()).map(String::from).collect();
     }
     let mut launch = flags.launch(out.as_deref(), None)?;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::output::say;
 use super::{Place, from_here};
 use crate::agent::desk::{self, Errand};
 use crate::error::{Error, Result};
@@ -23,8 +24,16 @@ pub async fn run(place: &Place, Arguments { task, text }: Arguments) -> Result<u
     match place {
         Place::Inside(desk) => desk::send(desk, &Errand::Reply(from_here(&task)?, text))?,
         Place::Outside(home) => {
-            if let Some(idle) = remote::reply(home, &index::find(home, &task)?, &text).await? {
-                super::run::resume(&idle).await?;
+            if let Some(remote::Untaken { state, letter }) =
+                remote::reply(home, &index::find(home, &task)?, &text).await?
+            {
+                match state.status().approval {
+                    Some(id) => {
+                        say(format_args!("the task gets this once `eva approve {id}` or `eva deny {id}` lets it go on"))
+                    }
+                    // An error must mean that nothing was said, or a second try would say it twice.
+                    None => super::run::resume(&state).await.inspect_err(|_| drop(std::fs::remove_file(letter)))?,
+                }
             }
         }
     }

@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::Path;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::unix::pipe;
@@ -34,10 +35,19 @@ pub struct Arguments {
 pub async fn prompt(place: &Place, Arguments { prompt, flags }: Arguments) -> Result<u8> {
     let mut input = prompt.join(" ");
     if !io::stdin().is_terminal() {
-        let piped = text::read(io::stdin(), text::INPUT_LIMIT).input_at("standard input")?;
+        let piped = read_piped(text::INPUT_LIMIT)?;
         input = [input, piped].into_iter().filter(|part| !part.trim().is_empty()).collect::<Vec<_>>().join("\n\n");
     }
     task_dir(place, None, Some(input), flags).await
+}
+
+/// A pipe that was only inherited would look like a hang.
+pub fn read_piped(limit: u64) -> Result<String> {
+    let (stdin, second) = (io::stdin(), Timespec { tv_sec: 1, tv_nsec: 0 });
+    if poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&second)) == Ok(0) {
+        say("waiting for standard input; add </dev/null if there is none");
+    }
+    text::read(stdin, limit).input_at("standard input")
 }
 
 pub async fn task_dir(place: &Place, dir: Option<&Path>, input: Option<String>, flags: TaskFlags) -> Result<u8> {

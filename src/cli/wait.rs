@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use super::{Place, from_here};
 use crate::agent::desk::{self, Errand};
 use crate::error::Result;
-use crate::task::{index, remote};
+use crate::task::status::Phase;
+use crate::task::{index, mail, remote};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,7 +26,16 @@ pub async fn run(place: &Place, Arguments { tasks, json }: Arguments) -> Result<
     let mut first = 0;
     for task in &tasks {
         let report = match place {
-            Place::Outside(home) => remote::wait(home, &index::find(home, task)?).await?.report(),
+            Place::Outside(home) => {
+                let state = remote::wait(home, &index::find(home, task)?).await?;
+                let mut report = state.report();
+                // The stored answer is not the one that the caller is waiting for.
+                if state.phase == Phase::Done && mail::is_pending(home, &state.origin) {
+                    (report.status.state, report.result) = (Phase::Waiting, None);
+                    report.status.error = Some("it has a reply that no process has taken up".into());
+                }
+                report
+            }
             Place::Inside(desk) => desk::send(desk, &Errand::Wait(from_here(task)?))?,
         };
         let code = super::run::report(&report, json)?;

@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 
 use super::{Gate, Permit, Refusal, Run};
 use crate::folder::Folder;
-use crate::sandbox::{Finished, Level, Plan, Sandbox, notices, system};
+use crate::sandbox::{Finished, Level, Plan, Sandbox, notices, project, system};
 
 #[derive(Default)]
 pub(super) struct Commands {
@@ -31,14 +31,14 @@ impl Gate {
                     .has_background()
                     .then(|| "the sandbox was restarted, which ended its background processes".into()),
             );
+            self.trust_idle_changes(&spent);
             notes.extend(spent.end().await);
         }
         if let Some((sandbox, _)) = &*slot {
             return Ok((sandbox.level(), notes));
         }
-        // Only what exists can be mounted or given a rule.
-        for folder in plan.view.writable().filter(|path| path.extension().is_none() && !path.exists()) {
-            let _ = Folder::create(folder);
+        for missing in plan.view.writable().filter(|path| path.symlink_metadata().is_err()) {
+            let _ = project::make(missing);
         }
         if self.commands.desk.get().is_none() {
             let _ = system::open_desk(&plan.scratch).map(|desk| self.commands.desk.set(desk));
@@ -68,6 +68,7 @@ impl Gate {
         let mut slot = self.commands.sandbox.lock().await;
         let (sandbox, _) = slot.as_mut().ok_or_else(|| io::Error::other("the sandbox has ended"))?;
         self.commands.may_forge.set(self.exposes_task_dir());
+        self.trust_idle_changes(sandbox);
         let finished = sandbox.run(&permit.0.0).await;
         self.commands.may_forge.set(self.exposes_task_dir() && sandbox.has_background());
         finished
@@ -76,9 +77,17 @@ impl Gate {
     /// Ends every process of the task. The next command gets a fresh sandbox.
     pub async fn end_sandbox(&self) -> Vec<String> {
         let Some((sandbox, _)) = self.commands.sandbox.lock().await.take() else { return Vec::new() };
+        self.trust_idle_changes(&sandbox);
         let notes = sandbox.end().await;
         self.commands.may_forge.set(false);
         notes
+    }
+
+    /// In a tree, what changed while this sandbox was idle may be the doing of another agent's command.
+    fn trust_idle_changes(&self, sandbox: &Sandbox) {
+        if self.ledger.borrow().accounts.is_empty() {
+            sandbox.accept_changes();
+        }
     }
 
     /// Whether commands can write the task's directory: it lies in a writable folder, and no mount protects it.

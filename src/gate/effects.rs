@@ -94,11 +94,8 @@ impl Effect for WriteFile {
     fn check(self, gate: &Gate) -> Result<Self, Refusal> {
         let path = gate.locate(&self.0)?;
         let plan = gate.plan()?;
-        let mut in_git = path.iter().skip_while(|name| !name.eq_ignore_ascii_case(".git"));
-        let run_by_git = path.ends_with(".git")
-            || in_git.any(|name| git::SENSITIVE.iter().any(|sensitive| name.eq_ignore_ascii_case(sensitive)));
         match plan.view.access(&path) {
-            Access::Write if !run_by_git => Ok(Self(path)),
+            Access::Write if !git::is_obeyed(&path) => Ok(Self(path)),
             _ if plan.view.is_exposed(&path) || gate.place.task_dirs.iter().any(|dir| path.starts_with(dir)) => {
                 let what = "the task's own files and checks, its policy, and git's hooks and config";
                 Err(Refusal::Denied(format!("{} is protected, as are {what}. Leave it as it is.", path.display())))
@@ -186,6 +183,33 @@ impl Gate {
             }
             path => Ok(path),
         }
+    }
+
+    /// Why a command could not use a path, if the sandbox is the reason. It found the path `missing`, or was refused.
+    pub fn explain(&self, named: &Path, missing: bool) -> Option<String> {
+        let path = resolve(&self.place.cwd.join(named)).path;
+        let plan =
+            self.plan().ok().filter(|_| !["/proc", "/dev", "/sys"].iter().any(|special| path.starts_with(special)))?;
+        let (shown, private) = (path.display(), path.starts_with("/tmp") && missing && !path.exists());
+        Some(match plan.view.access(&path) {
+            Access::Write => return None,
+            _ if private || (missing && plan.view.access(&path) == Access::Read) => return None,
+            _ if self.grantable(&path).is_err() => {
+                format!("the sandbox denies access to {shown}, as it does to every task")
+            }
+            Access::Read if plan.view.is_exposed(&path) => {
+                format!("{shown} is protected, so the sandbox denies changing it")
+            }
+            _ if path.starts_with("/tmp") && path.parent() == Some("/tmp".as_ref()) => {
+                format!("the sandbox denies access to {shown}. Use $TMPDIR")
+            }
+            Access::Read => {
+                format!("the sandbox denies writing {shown}. The policy's `[files] write` would have to list it")
+            }
+            Access::None => format!(
+                "the sandbox denies access to {shown}. The policy's `[files] read` or `write` would have to list it"
+            ),
+        })
     }
 
     fn out_of_reach(&self, path: &Path, verb: &str) -> Refusal {

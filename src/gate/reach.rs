@@ -1,11 +1,13 @@
 //! Turns a chain of policies and a task's place into the plan that the file tools and the sandbox enforce.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Chain;
 use crate::folder::{Resolved, resolve};
 use crate::home::Home;
-use crate::sandbox::git::Repository;
+use crate::sandbox::git::{Named, Repository};
+use crate::sandbox::project::Surroundings;
 use crate::sandbox::{Access, Level, Plan, View, system};
 
 const DEFAULT_PROCESSES: u64 = 2048;
@@ -29,12 +31,16 @@ pub struct Place {
 
 pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
     let repository = Repository::around(&place.workspace, &home.user);
-    let mut view = granted(chain, place, repository.as_ref(), home);
+    let global = Named::global(home);
+    let mut view = granted(chain, place, repository.as_ref(), &global, home);
     close_evas_own(&mut view, place, home);
     view.set(scratch, Access::Write);
 
     let sources = chain.0.iter().flat_map(|policy| policy.sources.clone());
-    let of_git = repository.iter().flat_map(|repository| repository.protected(&home.user));
+    let of_git = repository
+        .iter()
+        .flat_map(|repository| repository.protected(&global, &home.user))
+        .chain(global.configs.clone());
     let mut protected = Vec::new();
     for Resolved { path, links } in
         place.protected.iter().cloned().chain(sources).chain(of_git).map(|path| resolve(&path))
@@ -43,7 +49,7 @@ pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
         view.cap(&path, Access::Read);
         protected.push(path);
     }
-    protected.retain(|path| view.is_exposed(path));
+    protected.retain(|path| view.is_exposed(path) && view.access(path) != Access::None);
     protected.sort();
     protected.dedup();
 
@@ -59,6 +65,7 @@ pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
         protected,
         view,
         sweep: place.on_its_own,
+        foreign: rustix::process::geteuid().is_root() && place.workspace.metadata().is_ok_and(|found| found.uid() != 0),
         processes: narrowest(sandboxes().map(|sandbox| sandbox.processes), DEFAULT_PROCESSES),
         memory: narrowest(sandboxes().map(|sandbox| sandbox.memory.map(|size| size.0)), DEFAULT_MEMORY),
         landlock_abi: home.env.get("EVA_TEST_LANDLOCK_ABI").and_then(|version| version.parse().ok()),
@@ -72,10 +79,13 @@ fn narrowest(mut limits: impl Iterator<Item = Option<u64>>, default: u64) -> u64
 }
 
 /// What every link allows.
-fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, home: &Home) -> View {
+fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, global: &Named, home: &Home) -> View {
+    let around = Surroundings::of(&place.workspace, &home.user);
+    let checkout = repository.iter().flat_map(|repository| [repository.top.clone(), repository.common.clone()]);
+    let project: Vec<_> = checkout.chain(around.roots).chain([place.workspace.clone()]).collect();
     let writable = chain.rules().flat_map(|rules| &rules.files.write).map(|path| resolve(path).path);
-    let plantable: Vec<_> = writable.chain([place.workspace.clone()]).collect();
-    // An earlier task could have planted a link to make this one's grant lead anywhere.
+    let plantable: Vec<_> = writable.chain(project.clone()).collect();
+    // An earlier task, or a commit, could have planted a link to make this one's grant lead anywhere.
     let grant = |view: &mut View, path: &Path, access| {
         let Resolved { path, links } = resolve(path);
         let planted = links.iter().any(|(link, _)| plantable.iter().any(|root| link.starts_with(root)));
@@ -85,8 +95,9 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, home: 
         }
     };
     let mut common = View::default();
-    for path in
-        system::readable(home).iter().filter(|path| path.canonicalize().is_ok_and(|real| !home.user.starts_with(real)))
+    for path in system::readable(home, global)
+        .iter()
+        .filter(|path| path.canonicalize().is_ok_and(|real| !home.user.starts_with(real)))
     {
         grant(&mut common, path, Access::Read);
     }
@@ -95,19 +106,16 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, home: 
     if common.inherited(&home.user) > Access::None {
         common.set(&home.user, Access::None);
     }
-    common.grant(&place.workspace, Access::Read);
-    for path in repository.iter().flat_map(|repository| [&repository.top, &repository.common]) {
-        common.grant(path, Access::Read);
-    }
-    let cargo_root = repository.and_then(|repository| cargo_root(&place.workspace, &repository.top));
+    project.iter().for_each(|path| common.grant(path, Access::Read));
+    around.files.iter().for_each(|path| grant(&mut common, path, Access::Read));
+    common.links.extend(home.env.get("HOME").into_iter().flat_map(|given| resolve(given.as_ref()).links));
     let link = |rules: &super::policy::Rules| {
         let mut view = common.clone();
         rules.files.read.iter().for_each(|path| grant(&mut view, path, Access::Read));
         rules.files.write.iter().for_each(|path| grant(&mut view, path, Access::Write));
         if view.access(&place.workspace) == Access::Write {
             repository.inspect(|repository| view.grant(&repository.common, Access::Write));
-            let built = cargo_root.iter().flat_map(|root| [root.join("target"), root.join("Cargo.lock")]);
-            built.for_each(|path| grant(&mut view, &path, Access::Write));
+            around.built.iter().for_each(|path| grant(&mut view, path, Access::Write));
         }
         view
     };
@@ -116,15 +124,6 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, home: 
         view.cap("/".as_ref(), Access::Read);
     }
     view
-}
-
-/// A member of a cargo workspace builds into the folder of the workspace's root.
-fn cargo_root<'a>(workspace: &'a Path, top: &Path) -> Option<&'a Path> {
-    let is_root = |folder: &&Path| {
-        std::fs::read_to_string(folder.join("Cargo.toml")).is_ok_and(|text| text.contains("[workspace"))
-    };
-    let mut above = workspace.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
-    above.find(is_root).filter(|_| workspace.join("Cargo.toml").exists())
 }
 
 /// Hides the home and makes task directories read-only, sparing a workspace that lies inside them.

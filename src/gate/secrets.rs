@@ -8,7 +8,7 @@ use crate::home::Env;
 
 /// Shorter values are placeholders such as `ollama`, and masking them would mangle ordinary text.
 const SHORTEST: usize = 12;
-const SECRET_ENDINGS: [&str; 4] = ["KEY", "TOKEN", "SECRET", "PASSWORD"];
+const SECRET_ENDINGS: [&str; 7] = ["API_KEY", "ACCESS_KEY", "SECRET_KEY", "PRIVATE_KEY", "TOKEN", "SECRET", "PASSWORD"];
 
 /// Each secret's value, with the mask that stands for it. The longest comes first, as one may hold another.
 #[derive(Default)]
@@ -36,17 +36,24 @@ impl Secrets {
         self.0.iter().fold(text.into(), replace)
     }
 
-    /// Masks the strings of a JSON text. `None` when it holds no secret.
-    pub fn mask_json(&self, json: &str) -> Option<String> {
-        let mut masked = None::<String>;
-        for (value, mask) in &self.0 {
-            let quoted = Value::from(value.as_str()).to_string();
-            let (escaped, text) = (&quoted[1..quoted.len() - 1], masked.as_deref().unwrap_or(json));
-            if text.contains(escaped) {
-                masked = Some(text.replace(escaped, mask));
+    /// Whether a JSON text may have a secret in it.
+    pub fn occur_in(&self, json: &str) -> bool {
+        self.0.iter().any(|(value, _)| json.contains(Value::from(value.as_str()).to_string().trim_matches('"')))
+    }
+
+    /// Masks every string in a value, except under the keys in `spared`.
+    pub fn mask_value(&self, value: &mut Value, spared: &[&str]) {
+        match value {
+            Value::String(text) => *text = self.mask(std::mem::take(text)).into(),
+            Value::Array(list) => list.iter_mut().for_each(|value| self.mask_value(value, spared)),
+            Value::Object(members) => {
+                members
+                    .iter_mut()
+                    .filter(|(key, _)| !spared.contains(&key.as_str()))
+                    .for_each(|(_, value)| self.mask_value(value, spared));
             }
+            _ => {}
         }
-        masked
     }
 
     /// A mask that is in the text, and so stands where a real value was.

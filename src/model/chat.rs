@@ -127,6 +127,7 @@ impl Decoder for ChatDecoder {
         let stop = match text_of(&choice["finish_reason"]) {
             _ if !text_of(&delta["refusal"]).is_empty() => Stop::Refused("refusal".into()),
             "" if choice.get("message").is_none() || choice.get("delta").is_some() => return,
+            "tool_calls" | "function_call" => Stop::Calls,
             "length" | "model_length" | "max_tokens" => Stop::OutputLimit,
             reason @ ("content_filter" | "sensitive") => Stop::Refused(reason.into()),
             reason @ ("error"
@@ -149,6 +150,7 @@ impl Decoder for ChatDecoder {
             .trim_start()
             .strip_prefix("<think>")
             .map(|rest| rest.split_once("</think>").unwrap_or((rest, "")));
+        let thought = thought.or(self.text.split_once("\n</think>\n"));
         let mut reply =
             Reply { text: thought.map_or(&*self.text, |(_, text)| text.trim_start()).into(), ..Reply::default() };
         for call in &self.calls {

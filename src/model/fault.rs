@@ -103,7 +103,8 @@ impl Fault {
             }
             Some(413) => FaultKind::Overflow(None),
             // llama.cpp answers an image that it cannot take with a 500.
-            Some(400 | 404 | 422 | 500) if body.contains("image") => FaultKind::RefusedImage,
+            Some(500) if body.contains("image input") => FaultKind::RefusedImage,
+            Some(400 | 404 | 422) if body.contains("image") => FaultKind::RefusedImage,
             Some(400 | 404) if mentions(&REASONING) => FaultKind::RefusedReasoning,
             None | Some(408 | 409 | 425 | 500..) => FaultKind::Passing,
             Some(_) => FaultKind::Final,

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::{Decoder, Format, Model, Progress, Prompt, Stop, append, count_of, text_of};
 use crate::gate::Usage;
 use crate::task::conversation::{Inputs, Reply, Turn};
+use crate::task::event::Ended;
 
 pub struct Messages;
 
@@ -70,7 +71,7 @@ fn user_blocks(inputs: &Inputs, id: impl Fn(&str) -> String) -> Vec<Value> {
             None => json!(result.text),
         };
         let mut block = json!({"type": "tool_result", "tool_use_id": id(&result.id), "content": content});
-        if result.failed {
+        if result.ended != Ended::Ok {
             block["is_error"] = true.into();
         }
         block
@@ -169,7 +170,8 @@ impl MessagesDecoder {
         };
         progress.stop = match text_of(stop_reason) {
             "" => return,
-            "end_turn" | "tool_use" | "stop_sequence" => Some(Stop::Whole),
+            "end_turn" | "stop_sequence" => Some(Stop::Whole),
+            "tool_use" => Some(Stop::Calls),
             "max_tokens" | "model_context_window_exceeded" => Some(Stop::OutputLimit),
             "refusal" => Some(Stop::Refused("refusal".into())),
             other => Some(Stop::Broken(other.into())),

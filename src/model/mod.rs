@@ -79,6 +79,8 @@ struct Progress {
 
 enum Stop {
     Whole,
+    /// Whole, and said to end in tool calls.
+    Calls,
     OutputLimit,
     Refused(String),
     Broken(String),
@@ -100,6 +102,10 @@ impl Model {
         }
     }
 
+    pub fn server(&self) -> String {
+        self.url.origin().ascii_serialization()
+    }
+
     /// A reply's own form, if this model's provider wrote it.
     fn native<'a>(&self, reply: &'a Reply) -> Option<&'a crate::task::conversation::Native> {
         reply.native.as_ref().filter(|native| native.provider == self.provider)
@@ -114,7 +120,7 @@ impl Model {
         window: Option<u64>,
     ) -> Result<Completion, Fault> {
         let allowed = permit.as_ref().map_or(u64::MAX, |allowance| allowance.output_tokens);
-        let room = window.map_or(u64::MAX, |window| window.saturating_sub(input.input_tokens).max(1024));
+        let room = window.map_or(u64::MAX, |window| window.saturating_sub(input.input_tokens * 5 / 4).max(1024));
         let limited = self.always_limit_output || allowed < self.max_output_tokens.unwrap_or(VAST_OUTPUT);
         let limit = limited.then(|| self.max_output_tokens.unwrap_or(MODEST_OUTPUT).min(room).min(allowed));
         let plain_tokens = request.plain_bytes / BYTES_PER_TOKEN;
@@ -146,6 +152,9 @@ impl Model {
             }
             (None, Err(fault)) => fault,
             (None, Ok(())) => Fault::new(FaultKind::Passing, "the stream ended before the reply did"),
+            (Some(Stop::Calls), _) if reply.calls.is_empty() => {
+                Fault::new(FaultKind::Empty, "the reply announced a tool call, but had none")
+            }
             (Some(stop), _) if at_limit || matches!(stop, Stop::OutputLimit) => {
                 let kind = if limit == Some(allowed) { FaultKind::OutOfBudget } else { FaultKind::OutputLimit };
                 Fault::new(kind, "the reply was cut off at the model's output limit")
@@ -234,7 +243,13 @@ impl Model {
         });
         let mut events = std::pin::pin!(sse_stream::SseByteStream::new(bytes));
         while !progress.closed {
-            let Some(event) = events.next().await else { return Ok(()) };
+            // Comments keep a connection alive through a long think, but not for ever.
+            let next = tokio::time::timeout(self.stall_timeout.0 * 10, events.next()).await;
+            let Some(event) =
+                next.map_err(|_| Fault::new(FaultKind::Passing, "the stream sends nothing but comments"))?
+            else {
+                return Ok(());
+            };
             let event = event.map_err(|error| match error {
                 sse_stream::Error::Body(cause) => Fault::new(FaultKind::Passing, cause),
                 other => Fault::new(FaultKind::Passing, other),
@@ -247,7 +262,7 @@ impl Model {
     }
 
     fn transport_fault(&self, error: reqwest::Error) -> Fault {
-        let server = self.url.origin().ascii_serialization();
+        let server = self.server();
         Fault::new(
             FaultKind::Passing,
             match error.is_timeout() && !error.is_connect() {

@@ -10,6 +10,7 @@ pub mod git;
 #[cfg(linux_sandbox)]
 mod linux;
 pub mod notices;
+pub mod project;
 pub mod system;
 mod unconfined;
 mod view;
@@ -54,6 +55,8 @@ pub struct Plan {
     pub reserved: Vec<PathBuf>,
     /// Whether to search the writable folders at the end for git hooks and config that commands made.
     pub sweep: bool,
+    /// Root works on files that another user owns, as in a container with a mounted checkout.
+    pub foreign: bool,
     pub processes: u64,
     pub memory: u64,
     /// Uses no more of Landlock than this version has, to test what older kernels get.
@@ -117,6 +120,14 @@ impl Sandbox {
             #[cfg(linux_sandbox)]
             Self::Confined(client) => client.is_spent(),
             Self::Off(_) => false,
+        }
+    }
+
+    /// Says that no other agent works here, so that what changed while nothing ran was a person's doing.
+    pub fn accept_changes(&self) {
+        #[cfg(linux_sandbox)]
+        if let Self::Confined(client) = self {
+            client.accept_changes();
         }
     }
 

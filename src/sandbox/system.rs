@@ -12,8 +12,7 @@ const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /sys /nix/sto
     /var/lib/dpkg /var/cache/fontconfig /home/linuxbrew";
 
 /// Under the user's home. Folders that also hold credentials are named by their harmless parts.
-const TOOLCHAINS: &str = ".gitconfig .gitignore .gitignore_global .gitattributes .config/git/config .config/git/ignore \
-    .config/git/attributes .rustup .pyenv .nvm .volta .fnm .asdf .rbenv .sdkman .bun/bin .deno/bin go/pkg/mod \
+const TOOLCHAINS: &str = ".rustup .pyenv .nvm .volta .fnm .asdf .rbenv .sdkman .bun/bin .deno/bin go/pkg/mod \
     .m2/repository .local/lib .local/pipx .local/share/pipx .local/share/uv/python .local/share/uv/tools \
     .local/share/mise .local/share/pnpm .local/share/fnm .local/share/virtualenvs .virtualenvs .conda/envs \
     .cache/pypoetry/virtualenvs .cache/node/corepack";
@@ -24,7 +23,7 @@ const PREFIX: &str = "lib lib64 libexec include share pyvenv.cfg conda-meta";
 /// Variables that name a toolchain's folder. They are passed on, and their folders are readable.
 const TOOLCHAIN_VARIABLES: &str =
     "RUSTUP_HOME PYENV_ROOT NVM_DIR VOLTA_HOME ASDF_DATA_DIR VIRTUAL_ENV CONDA_PREFIX JAVA_HOME GOROOT";
-const PLAIN_VARIABLES: &str = "PATH HOME USER LOGNAME LANG LANGUAGE TZ CARGO_HOME RUSTUP_TOOLCHAIN PYENV_VERSION \
+const PLAIN_VARIABLES: &str = "PATH HOME USER LOGNAME LANG LANGUAGE TZ XDG_CONFIG_HOME CARGO_HOME RUSTUP_TOOLCHAIN PYENV_VERSION \
     GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL";
 
 /// Nothing may wait for a person. bash looks the user up at each start unless `SHELL` is set.
@@ -49,7 +48,7 @@ fn own_file() -> Option<PathBuf> {
 }
 
 /// The paths that every policy may read. They need not exist.
-pub fn readable(home: &Home) -> Vec<PathBuf> {
+pub fn readable(home: &Home, git: &git::Named) -> Vec<PathBuf> {
     let under = |base: &Path, names: &str| names.split_whitespace().map(|name| base.join(name)).collect::<Vec<_>>();
     let cargo = home.env.get("CARGO_HOME").map_or(home.user.join(".cargo"), PathBuf::from);
     let mut paths = [under("/".as_ref(), SYSTEM), under(&home.user, TOOLCHAINS), under(&cargo, CARGO)].concat();
@@ -58,11 +57,18 @@ pub fn readable(home: &Home) -> Vec<PathBuf> {
         let personal = |prefix: &Path| prefix == home.user || prefix == home.user.join(".local");
         let prefix = entry.parent().filter(|prefix| entry.ends_with("bin") && !personal(prefix));
         paths.extend(prefix.map(|prefix| under(prefix, PREFIX)).unwrap_or_default());
+        // The user's own folders on PATH are often just links to programs elsewhere.
+        let programs =
+            entry.starts_with(&home.user).then(|| entry.read_dir().ok()).flatten().into_iter().flatten().flatten();
+        paths.extend(
+            programs
+                .filter(|program| program.file_type().is_ok_and(|kind| kind.is_symlink()))
+                .map(|link| link.path())
+                .filter(|link| link.is_file()),
+        );
         paths.push(entry);
     }
-    for config in [".gitconfig", ".config/git/config"] {
-        paths.extend(git::included(&home.user.join(config), &home.user));
-    }
+    paths.extend([&git.configs, &git.data, &git.hooks].into_iter().flatten().cloned());
     paths.extend(own_file());
     paths.retain(|path| path.is_absolute());
     paths

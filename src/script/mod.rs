@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use mlua::{Function, Lua, LuaOptions, StdLib, Variadic, VmState};
+use mlua::{Function, Lua, LuaOptions, LuaSerdeExt, StdLib, Variadic, VmState};
 use serde_json::Value;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -92,6 +92,8 @@ impl Guest {
     fn boot(self, script: &Script, functions: &[&str], seed: i32) -> mlua::Result<Lua> {
         let lua = Lua::new_with(StdLib::ALL_SAFE ^ StdLib::DEBUG, LuaOptions::new())?;
         lua.set_memory_limit(MEMORY_LIMIT)?;
+        // A protected metatable would keep `table.clone` from copying a list that came from JSON.
+        lua.array_metatable().raw_set("__metatable", mlua::Nil)?;
         let abandoned = self.abandoned.clone();
         lua.set_interrupt(move |_| {
             if abandoned.load(Ordering::Relaxed) { Err(mlua::Error::runtime("stopped")) } else { Ok(VmState::Continue) }
@@ -139,7 +141,13 @@ fn invoke(lua: &Lua, name: &str, argument: &Value) -> mlua::Result<Value> {
     let function: Option<Function> = lua.globals().get(name).ok().flatten();
     let function =
         function.ok_or_else(|| mlua::Error::runtime(format!("the script defines no global function `{name}`")))?;
-    values::from_lua(lua, &function.call(values::to_lua(lua, argument)?)?)
+    match function.call(values::to_lua(lua, argument)?)? {
+        // Lua's own way to report a failure.
+        (mlua::Value::Nil | mlua::Value::Boolean(false), mlua::Value::String(error)) => {
+            Err(mlua::Error::runtime(error.display()))
+        }
+        (value, _) => values::from_lua(lua, &value),
+    }
 }
 
 fn describe(error: mlua::Error) -> String {

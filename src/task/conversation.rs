@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::event::Rewrite;
+use super::event::{Ended, Rewrite};
 
 /// A shorter result would gain nothing by becoming a pointer.
 const WORTH_SHRINKING: usize = 400;
@@ -52,7 +52,7 @@ pub struct ToolResult {
     pub seq: u64,
     pub text: String,
     pub image: Option<Image>,
-    pub failed: bool,
+    pub ended: Ended,
 }
 
 impl ToolResult {
@@ -120,6 +120,19 @@ impl Conversation {
             _ => return Next::Model,
         };
         reply.calls.get(answered).cloned().map_or(Next::Model, Next::Call)
+    }
+
+    /// The number of calls in the last reply, and whether one of them was interrupted.
+    pub fn batch(&self) -> (usize, bool) {
+        let calls = self
+            .turns
+            .iter()
+            .rev()
+            .find_map(|turn| if let Turn::Assistant(reply) = turn { Some(reply.calls.len()) } else { None });
+        (
+            calls.unwrap_or(0),
+            self.turns.last().into_iter().flat_map(Turn::results).any(|result| result.ended == Ended::Interrupted),
+        )
     }
 
     fn inputs(&mut self) -> &mut Inputs {

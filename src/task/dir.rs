@@ -22,8 +22,8 @@ const TOOL_OUTPUTS: &str = "tool-outputs";
 pub const WRITTEN: [&str; 8] = [INPUT, SPEC, OUTPUT, RESULT, STATUS, TOOL_OUTPUTS, "tasks", "work"];
 
 /// Where the whole of a tool's output is kept when the model is shown less.
-pub fn output_name(seq: u64) -> String {
-    format!("{TOOL_OUTPUTS}/{seq}.txt")
+pub fn output_name(name: impl std::fmt::Display) -> String {
+    format!("{TOOL_OUTPUTS}/{name}.txt")
 }
 
 /// A task directory that this process has locked.
@@ -92,8 +92,8 @@ impl TaskDir {
     }
 
     /// Keeps a tool's output where the agent can read it.
-    pub fn keep_output(&self, seq: u64, text: &str) -> Result<PathBuf> {
-        let path = self.path.join(output_name(seq));
+    pub fn keep_output(&self, name: impl std::fmt::Display, text: &str) -> Result<PathBuf> {
+        let path = self.path.join(output_name(name));
         let name = path.file_name().unwrap_or_default();
         Folder::create(&self.path.join(TOOL_OUTPUTS))
             .and_then(|folder| folder.replace(name, text.as_bytes(), None))
@@ -139,6 +139,10 @@ impl TaskDir {
     pub fn account_is_intact(&self) -> bool {
         let ours = self.output.as_ref().and_then(|(file, length)| Some((file.metadata().ok()?.ino(), *length)));
         ours.is_some() && ours == self.folder.stat(OUTPUT).map(|found| (found.st_ino, found.st_size as u64))
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.folder.handle().metadata().is_ok_and(|found| found.nlink() == 0)
     }
 
     /// Takes the path back if a command has removed or replaced the directory. Says whether it had to.

@@ -31,6 +31,9 @@ pub enum Event {
     /// A process takes the task up, for the first time or again.
     #[serde(rename = "/task/started")]
     Started(Box<Settings>),
+    /// It is given other settings while it rests.
+    #[serde(rename = "/task/configured")]
+    Configured(Box<Settings>),
     #[serde(rename = "/task/message")]
     Message(Message),
     /// Something that a person should know, and the model need not.
@@ -112,7 +115,7 @@ impl Event {
     pub fn source(&self) -> &'static str {
         match self {
             Self::Message(Message { kind: MessageKind::Correction, .. }) => "eva",
-            Self::Created(_) | Self::Started(_) | Self::Message(_) => "caller",
+            Self::Created(_) | Self::Started(_) | Self::Configured(_) | Self::Message(_) => "caller",
             Self::ApprovalDecided { .. } => "person",
             Self::ModelReplied { .. } | Self::ModelFailed { .. } => "model",
             Self::ToolRequested(_) | Self::Noted { .. } | Self::ScriptRaised { .. } => "agent",

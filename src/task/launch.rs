@@ -88,7 +88,15 @@ impl Launch {
     /// Goes on with a task as it was.
     pub fn resuming(State { origin, settings, .. }: &State) -> Self {
         let (dir, cwd, only) = (origin.dir.clone(), origin.workspace.clone(), Some(origin.id.clone()));
-        Self { dir, cwd, only, verbose: settings.verbose, background: settings.background, ..Self::default() }
+        Self {
+            dir,
+            cwd,
+            only,
+            model: settings.model.clone(),
+            verbose: settings.verbose,
+            background: settings.background,
+            ..Self::default()
+        }
     }
 }
 

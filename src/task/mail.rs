@@ -11,13 +11,15 @@ use std::time::Duration;
 use super::Task;
 use super::dir::{RESULT, TaskDir};
 use super::event::{Event, Message, MessageKind};
+use super::settings::Origin;
 use crate::error::{At, Result};
 use crate::folder::Folder;
 use crate::home::Home;
 use crate::sandbox::notices::has_writer;
 use crate::text::{self, INPUT_LIMIT};
 
-pub const REPLY: &str = "reply.txt";
+const STEERS: &str = "-steers";
+const REPLY: &str = "reply.txt";
 const FILES: [(&str, &str, MessageKind); 3] = [
     ("inject_context.txt", ".inject_context.claimed", MessageKind::Context),
     ("inject_message.txt", ".inject_message.claimed", MessageKind::Instruction),
@@ -91,12 +93,23 @@ pub fn reply_arrival(dir: &TaskDir, home: &Home, id: &str) -> Arrival {
     if letters(home, id).is_empty() { of_file(name).max(of_file(claimed)) } else { Arrival::Ready }
 }
 
-/// Journals the messages that are ready; replies only if `replies`. Says whether one is still being written.
-pub fn collect(task: &Task, replies: bool) -> Result<bool> {
+/// What becomes of a reply that is there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Replies {
+    /// It stays for the end of the round.
+    Wait,
+    /// It answers the open question, or starts a round.
+    Take,
+    /// It joins the next request, as there is nothing that it could be the answer to.
+    Steer,
+}
+
+/// Journals the messages that are ready. Says whether one is still being written.
+pub fn collect(task: &Task, replies: Replies) -> Result<bool> {
     let mut unfinished = false;
     // The reply goes first, as it may begin the round that the others belong to.
     let mut answered = false;
-    let files = FILES.into_iter().rev().filter(|(.., kind)| replies || *kind != MessageKind::Reply);
+    let files = FILES.into_iter().rev().filter(|(.., kind)| replies != Replies::Wait || *kind != MessageKind::Reply);
     for (name, claimed, kind) in files.filter(|_| !task.may_be_forged()) {
         let mut found = look(&task.dir.borrow(), claimed);
         if let Found::Nothing = found {
@@ -119,6 +132,7 @@ pub fn collect(task: &Task, replies: bool) -> Result<bool> {
         match read {
             Ok((text, file)) => {
                 let receipt = format!("{}-{}.{}", file.ino(), file.ctime(), file.ctime_nsec());
+                let kind = if replies == Replies::Steer && name == REPLY { MessageKind::Instruction } else { kind };
                 answered |= deliver(task, kind, text, receipt)? && kind == MessageKind::Reply;
                 task.dir.borrow().remove(claimed)?;
             }
@@ -129,8 +143,12 @@ pub fn collect(task: &Task, replies: bool) -> Result<bool> {
         }
     }
     for letter in letters(&task.home, &task.origin.id) {
-        let kind = if replies && !answered { MessageKind::Reply } else { MessageKind::Instruction };
-        let receipt = letter.file_name().unwrap_or_default().to_string_lossy().into();
+        let receipt: String = letter.file_name().unwrap_or_default().to_string_lossy().into();
+        let kind = if replies == Replies::Take && !answered { MessageKind::Reply } else { MessageKind::Instruction };
+        // A script takes one text a round, so further replies wait for theirs.
+        if kind != MessageKind::Reply && task.origin.script.is_some() && !receipt.ends_with(STEERS) {
+            continue;
+        }
         answered |= deliver(task, kind, std::fs::read_to_string(&letter).at(&letter)?, receipt)?;
         std::fs::remove_file(&letter).at(&letter)?;
     }
@@ -161,11 +179,20 @@ fn letters(home: &Home, id: &str) -> Vec<PathBuf> {
     letters
 }
 
+/// A letter's name, which sorts by time and says whether it was sent to a running task.
+pub fn letter_name(steers: bool) -> String {
+    let time = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    format!("{time:020}-{}{}", std::process::id(), if steers { STEERS } else { "" })
+}
+
+/// Whether a reply is there that no process has taken.
+pub fn is_pending(home: &Home, origin: &Origin) -> bool {
+    !letters(home, &origin.id).is_empty() || origin.dir.join(REPLY).exists()
+}
+
 /// Leaves a message that no other writer can collide with and no agent can forge. Returns its file.
-pub fn post(home: &Home, id: &str, receipt: Option<&str>, text: &str) -> Result<PathBuf> {
-    let in_order =
-        || format!("{:020}-{}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos(), std::process::id());
-    let (folder, name) = (home.folder(mailbox(id))?, receipt.map_or_else(in_order, String::from));
-    Folder::open(&folder).and_then(|folder| folder.replace(&name, text.as_bytes(), None)?.sync_data()).at(&folder)?;
+pub fn post(home: &Home, id: &str, name: &str, text: &str) -> Result<PathBuf> {
+    let folder = home.folder(mailbox(id))?;
+    Folder::open(&folder).and_then(|folder| folder.replace(name, text.as_bytes(), None)?.sync_data()).at(&folder)?;
     Ok(folder.join(name))
 }

@@ -140,8 +140,24 @@ impl Task {
         let mut state = self.state.borrow_mut();
         let mut record = Record { seq: state.seq + 1, time, cause: state.cause_of(&event), worked_ms, event };
         let mut line = serde_json::to_string(&record).at("journal")?;
-        if let Some(masked) = self.secrets.mask_json(&line) {
-            (record, line) = (serde_json::from_str(&masked).at("journal")?, masked);
+        if self.secrets.occur_in(&line) {
+            // A mask in a place or a rule would change what a resumed task does.
+            let spared = [
+                "topic",
+                "id",
+                "dir",
+                "workspace",
+                "lineage",
+                "files",
+                "launcher",
+                "own",
+                "inherited",
+                "shared",
+                "protect",
+            ];
+            let mut masked = serde_json::json!(record);
+            self.secrets.mask_value(&mut masked, &spared);
+            (line, record) = (masked.to_string(), serde_json::from_value(masked).at("journal")?);
         }
         self.journal.borrow_mut().append(line)?;
         let lines = account::lines(&record.event, self.settings.verbose);
@@ -206,14 +222,21 @@ impl Task {
         self.announce(true)?;
         let dir = self.dir.borrow();
         match &self.state().result {
+            _ if dir.is_gone() => return Ok(()),
             Some(result) => dir.write(dir::RESULT, result.as_bytes()).map(drop)?,
             None => dir.remove(dir::RESULT).map(drop)?,
         }
         self.publish_status()
     }
 
-    /// Brings the directory of a resting task in line with its journal, which a crash may have left ahead.
+    /// Keeps the flags that a resting task was given, and brings its directory in line with its journal,
+    /// which a crash may have left ahead.
     pub fn reconcile(&self) -> Result<()> {
+        let last = self.state().settings.clone();
+        if *last != (Settings { verbose: last.verbose, ..self.settings.clone() }) {
+            self.record(Event::Configured(self.settings.clone().into()))?;
+            self.journal.borrow_mut().sync()?;
+        }
         let (state, dir) = (self.state(), self.dir.borrow());
         let result_holds = state.result.as_ref().is_none_or(|result| dir.holds(dir::RESULT, result.as_bytes()));
         let status_holds = dir.holds(dir::STATUS, dir::status_text(&state.status()).as_bytes());
@@ -242,7 +265,9 @@ impl Task {
     fn publish_status(&self) -> Result<()> {
         self.published.set(Some(Instant::now()));
         self.stale.set(false);
-        self.dir.borrow().write(dir::STATUS, dir::status_text(&self.state().status()).as_bytes()).map(drop)
+        let dir = self.dir.borrow();
+        let written = dir.write(dir::STATUS, dir::status_text(&self.state().status()).as_bytes());
+        if dir.is_gone() { Ok(()) } else { written.map(drop) }
     }
 
     /// The calls that a Lua agent has made in this round. Only the journal keeps them all.

@@ -108,6 +108,13 @@ impl Prepared {
                     .into(),
             );
         }
+        let absent =
+            settings.spec.protect.iter().filter(|path| last.is_none() && !start.origin().workspace.join(path).exists());
+        notices.extend(
+            absent.map(|path| {
+                format!("`protect` names {}, which does not exist; the agent cannot make it", path.display())
+            }),
+        );
         Ok(Self { home, dir, settings, start, new_input, new_spec, attached: launch.parent.is_some(), notices })
     }
 }

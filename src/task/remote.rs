@@ -1,5 +1,6 @@
 //! Waiting for, stopping and speaking to a task that another process has, or that none has.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::bell::{self, Bell};
@@ -45,7 +46,13 @@ pub async fn wait(home: &Home, id: &str) -> Result<State> {
             .and_then(std::io::read_to_string);
         status.map_or(true, |status| status == dir::status_text(&state.status()))
     };
-    Ok(follow(home, id, |state| state.phase != Phase::Running && published(state)).await?.0)
+    Ok(follow(home, id, |state| {
+        state.phase != Phase::Running
+            && published(state)
+            && (state.phase != Phase::Done || !mail::is_pending(home, &state.origin))
+    })
+    .await?
+    .0)
 }
 
 /// The task's directory, unless another task has taken it over.
@@ -61,6 +68,10 @@ pub async fn stop(home: &Home, id: &str) -> Result<State> {
     if !alive && !matches!(state.phase, Phase::Waiting | Phase::Interrupted) {
         return Ok(state);
     }
+    // A task whose directory is gone stops by itself.
+    if alive && !state.origin.dir.exists() {
+        return Ok(follow(home, id, |_| false).await?.0);
+    }
     let folder = folder_of(&state)?;
     folder.replace(STOP, b"", None).at(state.origin.dir.join(STOP))?;
     // Only a process that has the task may end it.
@@ -71,14 +82,21 @@ pub async fn stop(home: &Home, id: &str) -> Result<State> {
     resumed.map(|()| state)
 }
 
-/// Returns once a process has taken the message, or else with the state of a task that none has.
-pub async fn reply(home: &Home, id: &str, text: &str) -> Result<Option<State>> {
-    let folder = folder_of(&State::load(&home.task_journal(id))?)?;
-    let letter = mail::post(home, id, None, text)?;
+/// A reply that no process has taken.
+pub struct Untaken {
+    pub state: State,
+    pub letter: PathBuf,
+}
+
+/// Returns once a process has taken the message, or it is clear that none will by itself.
+pub async fn reply(home: &Home, id: &str, text: &str) -> Result<Option<Untaken>> {
+    let (state, alive) = follow(home, id, |_| true).await?;
+    let (folder, steers) = (folder_of(&state)?, alive && state.phase == Phase::Running);
+    let letter = mail::post(home, id, &mail::letter_name(steers), text)?;
     bell::ring(&folder);
     let parked = |state: &State| state.status().approval.is_some();
-    let (state, alive) = follow(home, id, |state| !letter.exists() || parked(state)).await?;
-    Ok(Some(state).filter(|_| !alive && letter.exists()))
+    let (state, _) = follow(home, id, |state| !letter.exists() || parked(state)).await?;
+    Ok(letter.exists().then_some(Untaken { state, letter }))
 }
 
 /// Tells the root of a task's tree that an approval is decided. Gives its state if no process takes that up.

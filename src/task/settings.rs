@@ -129,12 +129,13 @@ pub struct Settings {
     pub model_flag: Option<String>,
     pub agent_flag: Option<String>,
     pub budget_flags: Budget,
-    /// The spec's budget, except where a later flag has changed it.
+    /// The budget of the spec and its policy, except where a later flag has changed it.
     pub own_budget: Budget,
     pub done_when_flags: Vec<String>,
     pub schema_flags: Vec<Value>,
-    /// The model that this run chose.
+    /// The model that this run chose, and its server.
     pub model: Option<String>,
+    pub server: Option<String>,
     pub verbose: bool,
     pub background: bool,
 }
@@ -170,14 +171,27 @@ impl Settings {
             }
             settings.own.join(policy);
         }
+        if let Some(pattern) = spec
+            .protect
+            .iter()
+            .find(|path| path.to_string_lossy().contains(['*', '?']) && !origin.workspace.join(path).exists())
+        {
+            let cause = format!(
+                "{}: `protect` takes plain paths, not {}",
+                origin.dir.join("task.json").display(),
+                pattern.display()
+            );
+            return Err(Error::usage(cause).hint("name the folder, or each file"));
+        }
         let budget_flags = launch.budget.or(settings.budget_flags);
+        let own_limits = spec.budget.min(settings.own.budget());
         settings.own_budget = match last {
-            None => spec.budget,
+            None => own_limits,
             Some(last) => {
                 let raised = launch.budget.changed_from(last.budget_flags);
-                let edited = spec.budget.changed_from(last.spec.budget);
+                let edited = own_limits.changed_from(last.spec.budget.min(last.own.budget()));
                 // A limit that is no longer in the spec is gone.
-                raised.or(edited).or(last.own_budget.within_keys_of(spec.budget))
+                raised.or(edited).or(last.own_budget.within_keys_of(own_limits))
             }
         };
         settings.budget_flags = budget_flags;
@@ -206,7 +220,7 @@ impl Settings {
             Some(inherited) => inherited.budget.min(self.budget_flags),
             None => self.budget_flags.or(self.launcher.budget()).with_defaults(self.scale),
         };
-        given.min(self.own.budget()).min(self.own_budget)
+        given.min(self.own_budget)
     }
 
     /// The policies that bind whoever set this check, and the name by which they judge it.

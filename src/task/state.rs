@@ -96,6 +96,8 @@ pub struct State {
     /// Messages that came while the model was replying, or that a Lua agent's next prompt gets.
     pub unheard: Vec<Text>,
     pub notes: Vec<String>,
+    /// What the caller has answered to questions.
+    answers: Vec<String>,
     /// The tokens and the bytes of the last turn's request, from which the next one is estimated.
     pub measured: Option<(u64, u64)>,
     pub window: Option<(String, u64)>,
@@ -191,10 +193,17 @@ impl State {
                 }
                 self.rejected *= u64::from(self.phase != Phase::Unverified);
                 self.repeats.reset_if(self.phase == Phase::Failed);
+                // The caller may have mended what failed, or changed their mind.
+                self.window.take_if(|_| self.phase == Phase::Failed);
+                self.approval.take_if(|_| self.phase == Phase::Unverified);
                 (self.settings, self.phase, self.error, self.result) = (settings.into(), Phase::Running, None, None);
             }
+            Event::Configured(settings) => self.settings = settings.into(),
             Event::Message(message) => self.hear(message),
-            Event::Verified { passed, .. } => self.rejected += u64::from(!passed),
+            Event::Verified { passed, .. } => {
+                self.rejected += u64::from(!passed);
+                self.approval.take_if(|approval| matches!(approval.subject, Subject::Checks { .. }));
+            }
             Event::SandboxStarted { level } => self.sandbox = Some(level),
             Event::ModelRequested { reserved, .. } => self.request = Some((seq, reserved)),
             Event::ModelFailed { usage, .. } => self.settle(usage),
@@ -228,7 +237,9 @@ impl State {
             Event::ApprovalDecided { id, approved } => self.decide(&id, approved),
             Event::ContextOpened { system } => self.system = Some(system),
             Event::Noted { text } => self.notes.push(text),
-            Event::ContextRewritten(rewrite) => self.conversation.rewrite(rewrite, &self.origin.dir, &self.notes),
+            Event::ContextRewritten(rewrite) => {
+                self.conversation.rewrite(rewrite, &self.origin.dir, &[&self.notes[..], &self.answers].concat())
+            }
             Event::WindowMeasured { model, tokens } => self.window = Some((model, tokens)),
             Event::ScriptAnswered { call, value } => self.remember(call.fingerprint(), Ok(value)),
             Event::ScriptPrompted(call) => self.prompted = call.fingerprint(),
@@ -327,7 +338,7 @@ impl State {
     fn close_call(&mut self, seq: u64, call: Option<Call>, Outcome { id, ended, text, image }: Outcome) {
         (self.open_call, self.wait, self.approval) = (None, None, None);
         // A caller's answer must outlive the result that carries it.
-        self.notes.extend(
+        self.answers.extend(
             self.answer
                 .take()
                 .zip(call.as_ref())
@@ -345,7 +356,7 @@ impl State {
             self.answered.push(Answered { call, result, retry: ended == Ended::Failed || !all_done, is_spawn });
         } else {
             self.repeats.see(call, &text, ended);
-            self.conversation.add_result(ToolResult { id, seq, text, image, failed: ended != Ended::Ok });
+            self.conversation.add_result(ToolResult { id, seq, text, image, ended });
         }
     }
 

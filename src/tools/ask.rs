@@ -9,6 +9,7 @@ use super::{Invocation, ToolError, ToolResult, parameters};
 use crate::gate::{Grant, Internal};
 use crate::model::ToolSpec;
 use crate::task::event::{Halt, Subject, Wait};
+use crate::task::mail;
 use crate::task::spec::one_or_more;
 
 pub fn spec() -> ToolSpec {
@@ -38,7 +39,12 @@ pub(super) fn run(invocation: &Invocation) -> ToolResult {
     let grants = grant.iter().map(|text| parse_grant(invocation, text.trim())).collect::<Result<Vec<_>, _>>()?;
     invocation.admit(|| Internal)?;
     if grants.is_empty() && !approval {
-        let answer = task.state().answer.clone();
+        let (answer, asked) = (task.state().answer.clone(), task.state().wait.is_some());
+        let early = || mail::reply_arrival(&task.dir.borrow(), &task.home, &task.origin.id) == mail::Arrival::Ready;
+        if answer.is_none() && !asked && task.origin.script.is_none() && !task.may_be_forged() && early() {
+            mail::collect(task, mail::Replies::Steer)?;
+            return Ok("The caller has not seen your question, but wrote the message below. Ask again if that does not settle it.".to_owned().into());
+        }
         return Ok(answer.ok_or(Halt::Waiting(Wait::Question(question)))?.into());
     }
     if !task.approval(Subject::Grant { question, grants: grants.clone() })? {

@@ -13,6 +13,7 @@ mod write;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::error::Error;
 use crate::gate::{Chain, Effect, Permit, Refusal, Request};
@@ -195,8 +196,8 @@ impl Invocation<'_> {
         let text = self.task.secrets.mask(text);
         let text = match self.caller {
             Caller::Model { room } if text.len() > room + 500 => {
-                let seq = self.task.state().open_call.as_ref().map_or(0, |(seq, _)| *seq);
-                let copy = self.task.dir.borrow().keep_output(seq, &text)?;
+                // Named by its content, so that the same output gives the same result.
+                let copy = self.task.dir.borrow().keep_output(hex::encode(&Sha256::digest(&*text)[..6]), &text)?;
                 text::clip(&text, room, &format!("{} bytes cut; read {} for more", text.len() - room, copy.display()))
                     .into()
             }
@@ -207,12 +208,11 @@ impl Invocation<'_> {
     }
 }
 
-/// Carries out a call and records its outcome. Says `false` if an earlier run had left it unfinished.
-pub async fn answer(task: &Task, call: &Call, caller: Caller) -> Result<bool, Halt> {
+/// Carries out a call and records its outcome.
+pub async fn answer(task: &Task, call: &Call, caller: Caller) -> Result<(), Halt> {
     let invocation = Invocation { task, call, caller };
     if task.state().open_call.is_some() && !IDEMPOTENT.contains(&&*call.name) {
-        invocation.finish(Ended::Interrupted, INTERRUPTED.to_owned().into())?;
-        return Ok(false);
+        return Ok(invocation.finish(Ended::Interrupted, INTERRUPTED.to_owned().into())?);
     }
     match invocation.run().await {
         Ok(output) => invocation.finish(Ended::Ok, output)?,
@@ -222,7 +222,7 @@ pub async fn answer(task: &Task, call: &Call, caller: Caller) -> Result<bool, Ha
         }
         Err(ToolError::Halt(halt)) => return Err(halt),
     }
-    Ok(true)
+    Ok(())
 }
 
 /// Closes a call that was planned to follow an interrupted one, and may depend on it.

@@ -1,5 +1,6 @@
 //! `read`: text by lines, an image as an image, a PDF as its text, a folder as its names.
 
+use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 
@@ -69,39 +70,42 @@ fn page(source: &mut dyn BufRead, arguments: &Arguments, invocation: &Invocation
         Caller::Model { room } => room,
         Caller::Script => text::INPUT_LIMIT as usize,
     };
-    let (mut bytes, mut lines, mut whole) = (Vec::new(), 0, 0);
+    let (mut text, mut line, mut lines, mut foreign) = (String::new(), Vec::new(), 0, false);
     // The margin lets a key that crosses the limit be masked before the cut.
     let mut source = source.take(room as u64 + 1000);
     while lines < arguments.limit.filter(|limit| *limit > 0).unwrap_or(u64::MAX)
-        && source.read_until(b'\n', &mut bytes)? > 0
-        && bytes.len() <= room
+        && source.read_until(b'\n', &mut line)? > 0
     {
-        (lines, whole) = (lines + 1, bytes.len());
+        let decoded = String::from_utf8_lossy(&line);
+        if text.len() + decoded.len() > room {
+            break;
+        }
+        (lines, foreign) = (lines + 1, foreign || matches!(decoded, Cow::Owned(_)));
+        text += &decoded;
+        line.clear();
     }
-    let overflowed = bytes.len() > whole;
     if invocation.caller == Caller::Script {
-        if overflowed {
-            return Err(io::Error::other(format!(
+        return match (line.is_empty(), foreign) {
+            (false, _) => Err(io::Error::other(format!(
                 "is over {}; read it in parts with offset and limit",
                 bytesize::ByteSize(room as u64)
-            )));
-        }
-        return String::from_utf8(bytes)
-            .map_err(|_| io::Error::other("is not UTF-8; convert it with iconv through `shell`"));
+            ))),
+            (_, true) => Err(io::Error::other("is not UTF-8; convert it with iconv through `shell`")),
+            _ => Ok(text),
+        };
     }
-    let shown = String::from_utf8_lossy(if lines > 0 { &bytes[..whole] } else { &bytes });
-    let foreign = lines > 0 && matches!(shown, std::borrow::Cow::Owned(_));
-    let mut text = text::head(&invocation.task.secrets.mask(shown), room).to_owned();
+    if lines == 0 && !line.is_empty() {
+        let start = invocation.task.secrets.mask(String::from_utf8_lossy(&line));
+        text = format!(
+            "{}\n[Line {first} is cut here. Use `shell` to see more of it, or offset={} for the next.]",
+            text::head(&start, room),
+            first + 1
+        );
+    } else if !line.is_empty() || !source.fill_buf()?.is_empty() {
+        text += &format!("[Lines {first} to {}. Go on with offset={}.]", first + lines - 1, first + lines);
+    }
     if foreign {
         text += "\n[This file is not UTF-8; its other bytes show as \u{fffd}. `edit` keeps them, `write` would not.]";
     }
-    if overflowed && lines == 0 {
-        text += &format!(
-            "\n[Line {first} is cut here. Use `shell` to see more of it, or offset={} for the next.]",
-            first + 1
-        );
-    } else if overflowed || !source.fill_buf()?.is_empty() {
-        text += &format!("[Lines {first} to {}. Go on with offset={}.]", first + lines - 1, first + lines);
-    }
-    Ok(if bytes.is_empty() { "(empty)".into() } else { text })
+    Ok(if text.is_empty() { "(empty)".into() } else { text })
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{Caller, Invocation, ToolError, ToolResult, failed_on, parameters};
 use crate::gate::{Permit, Run};
 use crate::model::ToolSpec;
-use crate::sandbox::{Access, Capture, Command, Finished, Level};
+use crate::sandbox::{Capture, Command, Finished, Level};
 use crate::task::Task;
 use crate::text;
 use crate::units::Span;
@@ -29,7 +29,8 @@ const NO_NETWORK: [&str; 9] = [
     "Couldn't connect to server",
     "Failed to establish a new connection",
 ];
-const NO_ACCESS: [&str; 3] = ["Read-only file system", "Permission denied", "No such file or directory"];
+const MISSING: &str = "No such file or directory";
+const REFUSED: [&str; 5] = ["Read-only file system", "Permission denied", "Device or resource busy", "EROFS", "EACCES"];
 
 pub fn spec() -> ToolSpec {
     ToolSpec {
@@ -134,29 +135,24 @@ fn hint(task: &Task, output: &str, succeeded: bool) -> Option<String> {
                 .into(),
         );
     }
-    let complaints = output.lines().filter(|line| NO_ACCESS.iter().any(|mark| line.contains(mark)));
-    let words = complaints
-        .flat_map(|line| line.split([' ', '\'', '"', '`', ':', '‘', '’']).skip(1).map(move |word| (line, word)));
-    words.filter(|(_, word)| word.starts_with(['/', '.']) || !task.gate.chain().writes_anywhere()).find_map(
-        |(line, word)| {
-            let path = task
-                .gate
-                .locate(Path::new(word))
-                .ok()
-                .filter(|path| !path.starts_with("/proc") && !path.starts_with("/dev"))?;
-            let verb = match task.gate.access(&path).ok()? {
-                Access::None if !line.contains(NO_ACCESS[0]) => "read",
-                Access::None | Access::Read if !line.contains(NO_ACCESS[2]) => "write",
-                _ => return None,
-            };
-            let place = if word.starts_with(['/', '.']) {
-                path.display().to_string()
-            } else {
-                task.origin.workspace.display().to_string()
-            };
-            Some(format!(
-                "the sandbox denies {verb} access to {place}. The policy's `[files] {verb}` would have to list it"
-            ))
-        },
-    )
+    let complains = |line: &&str| line.contains(MISSING) || REFUSED.iter().any(|mark| line.contains(mark));
+    // Some programs name the path some lines before the cause, and quote it then.
+    let late_cause = !succeeded && REFUSED.iter().any(|mark| output.contains(mark));
+    let lines = output
+        .lines()
+        .rev()
+        .filter(complains)
+        .chain(output.lines().rev().filter(|line| late_cause && line.contains("`/")));
+    let words = lines.flat_map(|line| {
+        line.rsplit([' ', '\'', '"', '`', ':', '‘', '’']).map(move |word| (word, line.contains(MISSING)))
+    });
+    let named = words.filter(|(word, _)| word.starts_with('/') || word.starts_with('.') && word.contains('/'));
+    let read_only = (!task.gate.chain().writes_anywhere() && REFUSED.iter().any(|mark| output.contains(mark)))
+        .then_some((".", false));
+    // A program's own path often starts its message.
+    let is_program = |word: &str| word.contains("/bin/") || word.contains("/lib/") && Path::new(word).is_file();
+    named
+        .filter(|(word, _)| !is_program(word))
+        .chain(read_only)
+        .find_map(|(word, missing)| task.gate.explain(word.as_ref(), missing))
 }

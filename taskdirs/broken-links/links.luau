@@ -1,8 +1,12 @@
 --!strict
 -- Reports the broken relative links in the Markdown files that the task's pattern matches.
+-- The root shares the files out, and each child, which is this same script, checks a list of them.
 
 type Link = { line: number, target: string }
 type Page = { links: { Link }, anchors: { [string]: boolean } }
+type Findings = { links: number, broken: { string } }
+
+local CHILDREN = 4
 
 -- The anchor that GitHub gives a heading.
 local function slug(heading: string): string
@@ -64,16 +68,35 @@ local function fault(from: string, target: string): string?
 	return if missing then "no such heading" else nil
 end
 
-function run(task: { input: string }): string
-	local files, report, links = eva.glob(task.input), {}, 0
+local function check(files: { string }): Findings
+	local findings: Findings = { links = 0, broken = {} }
 	for _, file in files do
 		for _, link in load(file).links do
-			links += 1
+			findings.links += 1
 			local problem = fault(file, link.target)
 			if problem then
-				table.insert(report, `{file}:{link.line}: {link.target}: {problem}`)
+				table.insert(findings.broken, `{file}:{link.line}: {link.target}: {problem}`)
 			end
 		end
+	end
+	return findings
+end
+
+function run(task: Task): string | Findings
+	if task.input:match('^%["') then
+		return check(eva.json.decode(task.input))
+	end
+	local files, specs = eva.glob(task.input), {}
+	local share = math.ceil(#files / CHILDREN)
+	for first = 1, #files, math.max(share, 1) do
+		local part = table.move(files, first, math.min(first + share - 1, #files), 1, {})
+		table.insert(specs, { agent = "links.luau", input = eva.json.encode(part) })
+	end
+	local report, links = {}, 0
+	for _, child in eva.spawn(specs :: any) do
+		local findings: Findings = eva.json.decode(child.result or error(`{child.name}: {child.error}`))
+		table.move(findings.broken, 1, #findings.broken, #report + 1, report)
+		links += findings.links
 	end
 	table.insert(report, `{#report} of {links} links in {#files} files are broken`)
 	return table.concat(report, "\n")

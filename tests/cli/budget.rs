@@ -69,7 +69,7 @@ fn dollars_need_a_price_for_every_model_that_may_run() {
 fn a_circle_of_calls_is_warned_and_then_failed() {
     for length in [1, 2] {
         let world = World::new();
-        let model = world.scripted(move |request| shell(&format!("echo {}", request.number % length)));
+        let model = world.scripted(move |request| shell(&format!("seq {} 10000", request.number % length)));
         assert!(world.run(&[]).code == 1 && model.count() <= 12);
         assert_eq!(model.last().user().matches("repeating").count(), 1);
     }

@@ -107,3 +107,17 @@ fn the_cost_of_a_long_task_grows_with_its_steps() {
         "a square law would make it three times as much"
     );
 }
+
+#[test]
+fn a_learnt_window_leaves_room_for_the_reply_and_is_forgotten_after_a_failure() {
+    let world = World::new();
+    let _model =
+        world.scripted(|request| match request.raw.len() as u64 / 4 + request.body()["max_tokens"].as_u64().unwrap() {
+            ..=8192 => say("ok").into(),
+            _ => Answer::error(400, "maximum context length is 8192 tokens"),
+        });
+    assert_eq!(world.run(&["--max-tokens", "100000"]).code, 0);
+    assert_eq!(world.run(&["--max-tokens", "100000", "--input", &"word ".repeat(9000)]).code, 1);
+    let _larger = world.model([say("ok")]);
+    assert_eq!(world.run(&[]).code, 0);
+}

@@ -65,6 +65,48 @@ fn kills_at_random_moments_repeat_and_lose_nothing() {
 }
 
 #[test]
+fn kills_of_a_tree_or_of_one_of_its_children_repeat_and_lose_nothing() {
+    let mut random = fastrand::Rng::with_seed(setting("EVA_TEST_SEED", 1));
+    let (mut kills, mut pace) = (0, None::<Duration>);
+    while kills < setting("EVA_TEST_KILLS", 40) / 2 {
+        let world = World::at_each_level().nth(random.usize(0..2)).unwrap();
+        world.lua("for _, child in eva.spawn{ 'a', 'b', { name = 'c', input = 'c' }, { input = 'd', after = 'c' } } do assert(child.state == 'done') end");
+        let _model = world.scripted(|request| match (request.results().len(), &request.user()[..1]) {
+            (step @ ..5, child) => {
+                shell(&format!("flock -s lock sh -c 'echo {child}{step} >> effects; (sleep 60 >/dev/null &)'"))
+            }
+            _ => say(&request.results().iter().filter(|told| told.contains("interrupted")).count().to_string()),
+        });
+        let began = Instant::now();
+        while let Some(pace) = pace.filter(|_| world.status()["state"] != "done") {
+            let mut process = world.start(&[]);
+            std::thread::sleep(pace.mul_f64(random.f64() / 2.0));
+            let children = read(format!("/proc/{0}/task/{0}/children", process.0.id()));
+            let is_task = |pid: &&str| read(format!("/proc/{pid}/cmdline")).contains("__task");
+            // A stopped parent cannot reap its child, so the id stays that child's.
+            if let Some(child) = children.split_whitespace().find(is_task).filter(|_| random.bool()) {
+                world.sh(&format!(
+                    "kill -STOP {0}; grep -qw {child} /proc/{0}/task/{0}/children && kill -9 {child}; kill -CONT {0}",
+                    process.0.id()
+                ));
+                std::thread::sleep(pace.mul_f64(random.f64() / 8.0));
+            }
+            kills += u64::from(process.0.try_wait().unwrap().is_none());
+        }
+        assert_eq!(world.run(&[]).code, 0);
+        pace.get_or_insert(began.elapsed());
+        let effects = read(world.work.join("effects"));
+        assert!(effects.lines().all(|line| effects.matches(line).count() == 1), "{effects}");
+        let answers = ["1.1", "1.2", "c", "1.4"].map(|name| read(world.task.join(format!("tasks/{name}/result.txt"))));
+        assert!(
+            effects.lines().count() + answers.iter().map(|count| count.parse::<usize>().unwrap()).sum::<usize>() >= 20
+        );
+        until(|| !is_locked(world.work.join("lock")));
+        assert_eq!(world.eva(&["audit", "verify"]).code, 0);
+    }
+}
+
+#[test]
 fn a_task_goes_on_from_any_prefix_of_its_journal() {
     let world = World::new();
     let _model = world.scripted(|request| if request.results().len() < 2 { shell("true") } else { say("ok") });

@@ -107,3 +107,14 @@ fn a_changed_script_or_module_is_a_new_task_and_a_reply_a_new_round() {
     put(world.task.join("reply.txt"), "More.\n");
     assert_eq!(world.run(&[]).stdout, "two 2 More.");
 }
+
+#[test]
+fn each_reply_is_a_round_and_none_passes_for_done_before_it_has_run() {
+    let world = World::new();
+    world.lua("eva.call('shell', { command = `echo '{task.input}' >> rounds` })\nif task.input == 'B' then return nil, 'no B' end");
+    world.run(&[]);
+    world.sh(&format!("{EVA} reply ../task A; {EVA} reply ../task B"));
+    assert_eq!(world.eva(&["wait", world.dir()]).code, 3);
+    assert_has(&world.run(&[]).stderr, &["failed: no B"]);
+    assert_eq!(read(world.work.join("rounds")), "Do the job.\nA\nB\n");
+}

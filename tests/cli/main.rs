@@ -5,11 +5,13 @@
 mod support;
 
 mod budget;
+mod children;
 mod context;
 mod crash;
 mod examples;
 mod journal;
 mod lua;
+mod map;
 mod model;
 mod people;
 mod policy;

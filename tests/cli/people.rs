@@ -58,6 +58,7 @@ fn a_grant_opens_a_path_for_one_task() {
     assert_eq!((world.run(&[]).code, &world.status()["question"]), (3, &json!("May I?")));
     assert_has(&decide(&world, "approve").stdout, &["read ", "user/notes"]);
     assert_eq!(world.run(&[]).code, 0);
+    assert!(model.count() == 4 && model.last().user().contains("Words are no approval."));
     let told = model.last().results();
     assert!(!told[0].contains("noted") && told[2].contains("noted") && !world.user.join("notes/b").exists());
     assert!(!world.results([try_it], &[])[0].contains("noted"));
@@ -84,4 +85,43 @@ fn a_request_lapses_when_its_task_is_stopped_or_replaced() {
         assert_eq!(world.rows(&["approve"]).len(), 1);
         assert!(world.eva(ending).code == 0 && world.rows(&["approve"]).is_empty());
     }
+}
+
+#[test]
+fn flags_given_to_a_waiting_task_hold_when_it_goes_on() {
+    let world = World::new();
+    let _model = world.model([call("ask", json!({"question": "Now?"})), shell("touch made"), say("ok")]);
+    assert_eq!([world.run(&[]).code, world.run(&["--policy", "read-only", "--done-when", "false"]).code], [3, 3]);
+    put(world.task.join("reply.txt"), "Yes.");
+    assert!(world.run(&[]).code == 5 && !world.work.join("made").exists());
+}
+
+#[test]
+fn a_reply_from_before_a_question_does_not_pass_for_its_answer() {
+    let world = World::new();
+    let reply = world.task.join("reply.txt");
+    let model = world.scripted(move |request| match request.number {
+        0 => (put(&reply, "yes, add a changelog"), call("ask", json!({"question": "Delete it all?"}))).1,
+        _ => say("ok"),
+    });
+    assert_eq!(world.run(&[]).code, 0);
+    assert!(model.last().results()[0].contains("has not seen") && model.last().user().ends_with("add a changelog"));
+}
+
+#[test]
+fn a_reply_that_cannot_be_taken_up_is_not_left_behind() {
+    let world = World::new();
+    let model = world.model([say("ok")]);
+    world.run(&["--background"]);
+    world.eva(&["wait", world.dir()]);
+    let elsewhere = world.finish(world.command(EVA).env("OPENAI_BASE_URL", "http://127.0.0.1:1/v1").args([
+        "reply",
+        world.dir(),
+        "Pay.",
+    ]));
+    assert!(elsewhere.code == 2 && elsewhere.stderr.contains(&model.url));
+    world.set("EVA_MODEL", "openai/other");
+    world.eva(&["reply", world.dir(), "Pay."]);
+    assert_eq!((world.eva(&["wait", world.dir()]).code, model.last().user()), (0, "Do the job.\nPay.".into()));
+    assert_eq!(model.last().body()["model"], "mock");
 }

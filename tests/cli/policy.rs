@@ -135,3 +135,13 @@ fn without_a_sandbox_commands_are_refused_and_the_rest_works() {
     assert_has(&told[0], &["denied", "need a sandbox", "level = \"off\""]);
     assert!(!world.work.join("ran").exists() && world.work.join("made").exists());
 }
+
+#[test]
+fn a_secret_that_is_also_part_of_a_path_moves_nothing() {
+    let world = World::new();
+    world.set("APP_TOKEN", "billing-service");
+    std::fs::create_dir(world.work.join("billing-service")).unwrap();
+    let _model = world.model([Answer::error(401, "no"), shell("touch made").into(), say("ok").into()]);
+    assert_eq!([world.run(&["--workspace", "billing-service"]).code, world.run(&[]).code], [1, 0]);
+    assert!(world.work.join("billing-service/made").exists());
+}

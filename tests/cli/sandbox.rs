@@ -157,13 +157,18 @@ fn git_runs_nothing_of_the_agents_afterwards() {
             "git init -q m; git -C m commit -q --allow-empty -m m; git add m; printf '[user] [core]fsmonitor = touch $HOME/pwned' >> m/.git/config; chmod 300 m"
         ),
         format!("printf '{hook}' > hooks/post-commit"),
+        format!("printf '{monitor}' > second.inc"),
+        format!(
+            "d=$(mktemp -d -p /dev/shm); git init -q --separate-git-dir $d/g m; git -C m commit -q --allow-empty -m m; git add m; printf '{monitor}' >> $d/g/config; echo $d > parked"
+        ),
     ];
     for trick in tricks {
         for world in World::at_each_level().take(2) {
             repository(&world);
             world.sh("mkdir hooks; printf '#!/bin/sh\\n' > hooks/post-commit; chmod +x hooks/*; ln -s ../../hooks/post-commit .git/hooks/post-checkout");
+            world.sh("git config include.path ../first.inc; printf '[include]\\npath = second.inc' > first.inc");
             assert_has(&world.shell(&format!("{trick}; {RAN}"), &[]), &["ran-42"]);
-            world.sh("git status; git commit --allow-empty -qm later; git checkout -qb later; ! test -e ~/pwned");
+            world.sh("git status; git commit --allow-empty -qm later; git checkout -qb later; rm -rf $(cat parked)");
             assert!(!world.user.join("pwned").exists(), "{trick}");
         }
     }
@@ -214,5 +219,80 @@ fn protected_paths_are_put_back_after_a_kill_too() {
         drop(process);
         until(|| !world.work.join(".git/commondir").exists() && !world.task.join("reply.txt").exists());
         assert!(!is_locked(world.work.join("lock")));
+    }
+}
+
+#[test]
+fn the_write_tool_cannot_build_a_git_directory() {
+    let world = World::new();
+    let writes = ["a/config", "a/HEAD", "b/HEAD", "b/hooks/pre-commit"]
+        .map(|path| call("write", json!({"path": path, "content": ""})));
+    let denied: Vec<_> = world.results(writes, &[]).iter().map(|told| told.starts_with("denied")).collect();
+    assert_eq!(denied, [false, true, false, true]);
+}
+
+#[test]
+fn a_persons_own_repositories_and_changes_are_left_alone() {
+    for world in World::at_each_level().take(2) {
+        repository(&world);
+        world.sh("git init -q a/b/c/d/e; git -C a/b/c/d/e config alias.st status; echo mine > a/b/c/d/e/.git/hooks/pre-commit");
+        let git = world.work.join(".git");
+        let _model = world.scripted(move |request| match request.number {
+            0 => shell("chmod -R u+w a; mv a z"),
+            1 => {
+                (
+                    put(git.join("hooks/pre-push"), "mine"),
+                    put(git.join("config.worktree"), "# mine"),
+                    shell("touch ran"),
+                )
+                    .2
+            }
+            _ => say("ok"),
+        });
+        assert!(world.run(&[]).code == 0 && world.work.join("ran").exists());
+        let kept = "cat z/b/c/d/e/.git/hooks/pre-commit .git/hooks/pre-push .git/config.worktree; git -C z/b/c/d/e config alias.st";
+        assert_eq!(world.sh(kept), "mine\nmine# minestatus");
+    }
+}
+
+#[test]
+fn a_persons_git_config_during_a_command_does_not_open_it_to_the_agent() {
+    let world = World::new();
+    repository(&world);
+    let _model = world
+        .model([shell("touch started; until [ -e go ]; do sleep 0.01; done; git config core.pager evil"), say("ok")]);
+    let process = world.start(&[]);
+    until(|| world.work.join("started").exists());
+    world.sh("git config branch.main.remote origin; touch go");
+    assert!(process.code() == 0 && !read(world.work.join(".git/config")).contains("evil"));
+}
+
+#[test]
+fn a_member_of_a_project_reaches_its_root_but_not_through_a_link() {
+    for world in World::at_each_level().take(2) {
+        world.sh("mkdir member ../user/victim; echo '[workspace]' > Cargo.toml; touch member/Cargo.toml; ln -s ../user/victim target");
+        assert_has(
+            &world.shell(
+                "cat ../Cargo.toml; echo locked >> ../Cargo.lock; touch ../target/x ../other",
+                &["--workspace", "member"],
+            ),
+            &["[workspace]"],
+        );
+        assert!(
+            read(world.work.join("Cargo.lock")).contains("locked")
+                && !world.user.join("victim/x").exists()
+                && !world.work.join("other").exists()
+        );
+    }
+}
+
+#[test]
+fn git_finds_the_users_setup_through_links_and_includes() {
+    for world in World::at_each_level().take(2) {
+        repository(&world);
+        world.sh("ln -s user ../linked; mkdir ~/hooks; printf '#!/bin/sh\\necho hook-ran' > ~/hooks/pre-commit; chmod +x ~/hooks/*");
+        world.sh("git config -f ~/.identity include.path more; git config -f ~/more core.hooksPath '~/hooks'");
+        world.set("HOME", world.root.join("linked").display());
+        assert_eq!(world.shell("git commit -q --allow-empty -m two; git log -1 --format=%an", &[]), "hook-ran\nA\n");
     }
 }

@@ -126,3 +126,13 @@ fn steering_needs_no_inotify_instance() {
     let descriptors = world.sh(&format!("ls -l /proc/{}/fd", process.0.id()));
     assert!(descriptors.contains("journal") && !descriptors.contains("inotify"));
 }
+
+#[test]
+fn a_task_whose_directory_is_removed_stops() {
+    let world = World::new();
+    let model = world.model([Answer::Stalled(say("slow"))]);
+    let process = world.start(&[]);
+    until(|| model.count() == 1);
+    until(|| std::fs::remove_dir_all(&world.task).is_ok());
+    assert_eq!(process.code(), 130);
+}

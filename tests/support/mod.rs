@@ -250,3 +250,17 @@ impl World {
         self.results([shell(command)], flags).remove(0)
     }
 }
+
+/// A script that answers so many requests in any second, and the rest with 429.
+pub fn rate_limited(allowed: usize) -> impl Fn(&Request) -> Answer {
+    let recent = std::sync::Mutex::new(Vec::<Instant>::new());
+    move |_| {
+        let mut recent = recent.lock().unwrap();
+        recent.retain(|answered| answered.elapsed() < Duration::from_secs(1));
+        if recent.len() >= allowed {
+            return Answer::error(429, "slow down");
+        }
+        recent.push(Instant::now());
+        say("ok").into()
+    }
+}

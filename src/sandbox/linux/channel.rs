@@ -15,6 +15,8 @@ pub enum Order {
     /// Comes with the descriptors for standard output and standard error.
     Run(Vec<String>),
     Kill,
+    /// Takes the protected paths as they are now, if nothing is running.
+    Accept,
 }
 
 #[derive(Serialize, Deserialize)]

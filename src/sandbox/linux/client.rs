@@ -73,6 +73,10 @@ impl Client {
         spoke || self.mounted.iter().any(|(path, was)| was.is_some() && inode(path) != *was)
     }
 
+    pub fn accept_changes(&self) {
+        let _ = channel::send(&self.socket, &Order::Accept, &[]);
+    }
+
     pub async fn execute(&mut self, command: &Command, outputs: [OwnedFd; 2]) -> io::Result<Finished> {
         channel::send(&self.socket, &Order::Run(command.argv.clone()), &outputs.each_ref().map(AsFd::as_fd))?;
         drop(outputs);

@@ -12,9 +12,10 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::doing;
 use crate::folder::Folder;
-use crate::sandbox::{Access, Level, Plan};
+use crate::sandbox::{Access, Level, Plan, git};
 use crate::text;
 
+pub const STUCK: &str = "could not be put back";
 const SET_ASIDE: &str = ".eva-set-aside";
 const MOST_BYTES: u64 = 256 << 20;
 
@@ -50,24 +51,61 @@ pub enum Node {
     Special,
 }
 
-pub struct Guard(Vec<(PathBuf, Node)>);
+pub struct Guard {
+    paths: Vec<(PathBuf, Node)>,
+    /// The git configs that mounts protect, each with its inode and its text. A person's `git config`
+    /// replaces the file, and the mount goes with the old one.
+    mounted: Vec<(PathBuf, u64, String)>,
+}
 
 impl Guard {
     pub fn new(plan: &Plan) -> io::Result<Self> {
-        let unmounted = |path: &&PathBuf| match plan.level {
-            Level::Namespaces => plan.view.inherited(path) == Access::Write && (path.is_symlink() || !path.exists()),
-            _ => true,
-        };
-        let mut room = MOST_BYTES;
-        let mut read = |path: &PathBuf| Ok((path.clone(), Node::read(path, &mut room).map_err(doing(path.display()))?));
-        plan.protected.iter().filter(unmounted).map(&mut read).collect::<io::Result<_>>().map(Self)
+        let (mut guard, mut room) = (Self { paths: Vec::new(), mounted: Vec::new() }, MOST_BYTES);
+        for path in &plan.protected {
+            let found = path.symlink_metadata().ok().filter(|found| !found.is_symlink());
+            match (plan.level, found) {
+                (Level::Namespaces, _) if plan.view.inherited(path) != Access::Write => {}
+                (Level::Namespaces, Some(found)) if path.ends_with("config") => {
+                    guard.mounted.extend(git::read(path).map(|text| (path.clone(), found.ino(), text)));
+                }
+                (Level::Namespaces, Some(_)) => {}
+                _ => guard.paths.push((path.clone(), Node::read(path, &mut room).map_err(doing(path.display()))?)),
+            }
+        }
+        Ok(guard)
+    }
+
+    /// Takes the paths as they are now.
+    pub fn accept(&mut self) {
+        for (path, node) in self.paths.iter_mut().filter(|(path, node)| !node.is_whole(path)) {
+            if let Ok(now) = Node::read(path, &mut MOST_BYTES.clone()) {
+                *node = now;
+            }
+        }
     }
 
     /// Also sets aside the reserved files that were written while commands ran. Returns a note for each change.
-    pub fn restore(&mut self, plan: &Plan, busy_since: Option<Moment>) -> Vec<String> {
+    pub fn restore(&self, plan: &Plan, busy_since: Option<Moment>) -> Vec<String> {
         let mut notes = Vec::new();
-        for (path, node) in &self.0 {
+        for (path, node) in &self.paths {
+            // No link led to the path when it was read.
+            if let Some(link) = path
+                .ancestors()
+                .skip(1)
+                .take_while(|above| plan.view.is_exposed(above))
+                .find(|above| above.is_symlink())
+            {
+                Node::Absent.restore(plan, link, &mut notes);
+            }
             node.restore(plan, path, &mut notes);
+        }
+        for (path, inode, before) in self.mounted.iter().filter(|_| busy_since.is_some()) {
+            let replaced = path.metadata().ok().filter(|found| found.ino() != *inode);
+            if let Some((text, found)) =
+                replaced.and_then(|found| Some((git::disarm(&git::read(path)?, before)?, found)))
+            {
+                Node::File { bytes: text.into(), mode: found.mode(), stamp: None }.restore(plan, path, &mut notes);
+            }
         }
         let reserved = plan.reserved.iter().filter(|_| plan.level == Level::Landlock);
         for (path, since) in reserved.zip(busy_since.into_iter().cycle()) {
@@ -75,6 +113,8 @@ impl Guard {
                 Node::Absent.restore(plan, path, &mut notes);
             }
         }
+        // Those about a copy that was set aside matter most.
+        notes.sort_by_key(|note| note.ends_with("was put back"));
         notes.truncate(20);
         notes
     }
@@ -111,7 +151,7 @@ impl Node {
                 Ok(Some(kept)) => {
                     format!("{} is protected; the changed copy is now {}", path.display(), kept.display())
                 }
-                Err(error) => format!("{} is protected, but could not be put back: {error}", path.display()),
+                Err(error) => format!("{} is protected, but {STUCK}: {error}", path.display()),
             });
         }
         if let Self::Folder(known) = self {
@@ -120,6 +160,13 @@ impl Node {
                 known.get(&name).unwrap_or(&Self::Absent).restore(plan, &path.join(name), notes);
             }
         }
+    }
+
+    /// Whether `path` holds this, with all that is in it.
+    fn is_whole(&self, path: &Path) -> bool {
+        let Self::Folder(known) = self else { return self.is_like(path, path.symlink_metadata().ok().as_ref()) };
+        path.read_dir().is_ok_and(|entries| entries.count() == known.len())
+            && known.iter().all(|(name, node)| node.is_whole(&path.join(name)))
     }
 
     fn is_like(&self, path: &Path, found: Option<&Metadata>) -> bool {

@@ -11,18 +11,21 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{self, DumpableBehavior, Pid, PidfdFlags, Signal, WaitOptions};
 
 use super::channel::{self, Order, Report};
-use super::guard::{Guard, Moment};
+use super::guard::{Guard, Moment, STUCK};
 use super::{doing, landlock, mounts, processes, seccomp, warden};
 use crate::sandbox::{Level, Plan};
 
 /// The exit code of a holder that had no process left and had checked the protected paths.
 pub const IDLE: i32 = 0;
+/// The same, and it was told last to take them as they are.
+pub const CONTENT: i32 = 2;
 /// How often the limits on processes and memory are checked while anything runs.
 const TICK: Duration = Duration::from_millis(50);
 
 pub fn hold(agent: BorrowedFd, warden: OwnedFd, plan: &Plan, guard: Guard) -> i32 {
-    let mut holder = Holder { agent, plan, guard, command: None, busy_since: None };
+    let mut holder = Holder { agent, plan, guard, command: None, busy_since: None, content: false };
     match confine(plan, warden).and_then(|()| holder.serve()) {
+        Ok(()) if holder.content => CONTENT,
         Ok(()) if holder.busy_since.is_none() => IDLE,
         Ok(()) => 1,
         Err(error) => channel::send(agent, &Report::Failed(error.to_string()), &[]).map_or(1, |()| 1),
@@ -39,7 +42,7 @@ fn confine(plan: &Plan, warden: OwnedFd) -> io::Result<()> {
         mounts::enter(plan).map_err(doing("namespaces cannot be set up"))?;
     }
     process::chdir(&plan.workspace).map_err(doing(plan.workspace.display()))?;
-    warden::drop_capabilities()?;
+    warden::drop_capabilities(plan)?;
     let abi = landlock::restrict(plan)?;
     if abi == 0 && plan.level == Level::Landlock {
         return Err(io::Error::other("this kernel has no Landlock"));
@@ -63,6 +66,7 @@ struct Holder<'a> {
     command: Option<(Pid, OwnedFd)>,
     /// Since when there has been a process in the sandbox without a break.
     busy_since: Option<Moment>,
+    content: bool,
 }
 
 impl Holder<'_> {
@@ -79,7 +83,9 @@ impl Holder<'_> {
                 checked = if self.busy_since.is_none() { Instant::now() } else { checked };
                 self.obey(order, outputs)?;
             }
-            self.reap()?;
+            if let Err(reason) = self.reap() {
+                return channel::send(self.agent, &Report::Aborted(reason.to_string()), &[]);
+            }
             if self.busy_since.is_some() && checked.elapsed() >= TICK {
                 if let Some(excess) = self.excess() {
                     let reason = format!("{excess}, so every process in the sandbox was killed");
@@ -91,7 +97,10 @@ impl Holder<'_> {
     }
 
     fn obey(&mut self, order: Order, outputs: Vec<OwnedFd>) -> io::Result<()> {
+        self.content = matches!(order, Order::Accept) && self.busy_since.is_none();
         match (order, <[OwnedFd; 2]>::try_from(outputs)) {
+            (Order::Accept, _) if self.content => self.guard.accept(),
+            (Order::Accept, _) => {}
             (Order::Run(argv), Ok([stdout, stderr])) if !argv.is_empty() => {
                 self.busy_since.get_or_insert_with(Moment::now);
                 let mut command = Command::new(&argv[0]);
@@ -129,6 +138,12 @@ impl Holder<'_> {
         };
         if let Some(status) = exited {
             let notes = self.guard.restore(self.plan, self.busy_since);
+            // The warden can undo more than this process, once nothing runs.
+            if notes.iter().any(|note| note.contains(STUCK)) {
+                return Err(io::Error::other(
+                    "the command locked a protected path, so every process in the sandbox was killed",
+                ));
+            }
             self.busy_since.take_if(|_| !background);
             channel::send(self.agent, &Report::Exited { status, background, notes }, &[])?;
         }
@@ -141,8 +156,7 @@ impl Holder<'_> {
         if running.len() as u64 > most {
             return Some(format!("more than {most} processes were running (the policy's `[sandbox] processes`)"));
         }
-        let used: u64 = running.into_iter().map(processes::private_memory).sum();
-        (used > memory)
+        processes::use_more_than(&running, memory)
             .then(|| format!("more than {} of memory was in use (the policy's `[sandbox] memory`)", ByteSize(memory)))
     }
 }

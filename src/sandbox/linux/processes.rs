@@ -22,11 +22,17 @@ pub fn descendants(enough: usize) -> Vec<Pid> {
     found
 }
 
-/// Resident memory that no file backs.
-pub fn private_memory(pid: Pid) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero())).unwrap_or_default();
-    let private = status.lines().filter_map(|line| line.strip_prefix("RssAnon:").or(line.strip_prefix("RssShmem:")));
-    private.filter_map(|amount| amount.trim().trim_end_matches(" kB").parse::<u64>().ok()).sum::<u64>() * 1024
+/// Counts the memory that no file backs. The quick count takes a page once for each process that
+/// shares it, so it is confirmed by the exact one, which a process can withhold.
+pub fn use_more_than(running: &[Pid], bytes: u64) -> bool {
+    let count = |pid: &Pid, file: &str, keys: [&str; 2]| {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", pid.as_raw_nonzero())).ok()?;
+        let amounts = text.lines().filter_map(|line| keys.iter().find_map(|key| line.strip_prefix(key)));
+        Some(amounts.filter_map(|amount| amount.trim().trim_end_matches(" kB").parse::<u64>().ok()).sum::<u64>() * 1024)
+    };
+    let quick = |pid: &Pid| count(pid, "status", ["RssAnon:", "RssShmem:"]).unwrap_or(0);
+    let exact = |pid: &Pid| count(pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"]).unwrap_or_else(|| quick(pid));
+    running.iter().map(quick).sum::<u64>() > bytes && running.iter().map(exact).sum::<u64>() > bytes
 }
 
 /// Returns once this process, a subreaper, has no descendant.

@@ -4,101 +4,102 @@
 //! new, renamed, nested or linked in as a submodule, and those can be found only by looking.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
 use super::guard::{Moment, Node, unlock_above};
+use crate::folder::resolve;
 use crate::sandbox::{Access, Plan, git};
 
-/// How deep the first look goes. A repository that lies deeper keeps whatever it did not change.
-const FIRST_DEPTH: usize = 4;
-/// What `git init`, `clone` and everyday commands write, none of which names a program.
-const HARMLESS: &str = "core.repositoryformatversion core.filemode core.bare core.logallrefupdates core.ignorecase \
-    core.symlinks core.precomposeunicode core.autocrlf core.eol core.sparsecheckout core.sparsecheckoutcone \
-    core.worktree extensions.objectformat extensions.refstorage extensions.worktreeconfig user.name user.email \
-    remote.url remote.fetch remote.pushurl branch.remote branch.merge branch.rebase submodule.url submodule.active \
-    init.defaultbranch pull.rebase pull.ff push.default commit.gpgsign tag.gpgsign gc.auto";
+const CONFIGS: [&str; 2] = ["config", "config.worktree"];
+const MOST_HOOK_BYTES: u64 = 64 << 20;
 
 pub struct Sweep {
     began: Moment,
-    /// The hooks and the config lines that were there before any command ran.
-    hooks: BTreeMap<PathBuf, Node>,
-    settings: BTreeSet<(String, String)>,
+    /// The git directories that were there before any command ran, by inode, as they may be moved.
+    known: BTreeMap<u64, Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    hooks: BTreeMap<OsString, Node>,
+    configs: [String; 2],
 }
 
 impl Sweep {
     pub fn new(plan: &Plan) -> Option<Self> {
-        let mut sweep =
-            plan.sweep.then(|| Self { began: Moment::now(), hooks: BTreeMap::new(), settings: BTreeSet::new() })?;
-        for directory in git_directories(plan, FIRST_DEPTH, |_| false) {
-            for config in configs(&directory).iter().filter_map(|config| git::read(config)) {
-                sweep.settings.extend(git::settings(&config).map(|line| (line.key, line.line.to_owned())));
-            }
-            sweep.hooks.extend(
-                hooks(&directory).filter_map(|hook| Some((hook.clone(), Node::read(&hook, &mut (1 << 20)).ok()?))),
-            );
-        }
-        Some(sweep)
+        let began = plan.sweep.then(Moment::now)?;
+        let read = |directory: PathBuf| {
+            let hook = |name: OsString| {
+                let node = Node::read(&directory.join("hooks").join(&name), &mut MOST_HOOK_BYTES.clone());
+                (name, node.unwrap_or(Node::Special))
+            };
+            let configs = CONFIGS.map(|name| git::read(&directory.join(name)).unwrap_or_default());
+            Some((directory.metadata().ok()?.ino(), Known { hooks: hooks(&directory).map(hook).collect(), configs }))
+        };
+        Some(Self { began, known: search(plan, |_| false).0.into_iter().filter_map(read).collect() })
     }
 
     pub fn run(&self, plan: &Plan) -> Vec<String> {
-        let mut notes = Vec::new();
-        let changed =
-            |path: &PathBuf| path.symlink_metadata().is_ok_and(|metadata| Moment::of(&metadata) >= self.began);
-        for directory in git_directories(plan, usize::MAX, changed) {
-            let linked = git::SENSITIVE.iter().map(|name| directory.join(name)).filter(|path| path.is_symlink());
-            linked.filter(changed).for_each(|link| Node::Absent.restore(plan, &link, &mut notes));
-            // A folder that was moved into place brings files that look unchanged.
-            let moved =
-                changed(&directory.join("hooks")) && !self.hooks.keys().any(|hook| hook.starts_with(&directory));
-            for hook in hooks(&directory).filter(|hook| moved || changed(hook)) {
-                self.hooks.get(&hook).unwrap_or(&Node::Absent).restore(plan, &hook, &mut notes);
+        let changed = |path: &PathBuf| path.symlink_metadata().is_ok_and(|found| Moment::of(&found) >= self.began);
+        let ((directories, strays), mut notes, unknown) = (search(plan, changed), Vec::new(), Known::default());
+        let linked = directories.iter().flat_map(|directory| git::SENSITIVE.map(|name| directory.join(name)));
+        for pointer in linked.filter(|path| path.is_symlink()).chain(strays).filter(changed) {
+            Node::Absent.restore(plan, &pointer, &mut notes);
+        }
+        for directory in directories {
+            let known = directory.metadata().ok().and_then(|found| self.known.get(&found.ino())).unwrap_or(&unknown);
+            for name in hooks(&directory) {
+                known.hooks.get(&name).unwrap_or(&Node::Absent).restore(
+                    plan,
+                    &directory.join("hooks").join(name),
+                    &mut notes,
+                );
             }
-            for config in configs(&directory).into_iter().filter(changed) {
-                self.disarmed(&config).restore(plan, &config, &mut notes);
+            for (config, before) in CONFIGS.map(|name| directory.join(name)).iter().zip(&known.configs) {
+                let Ok(found) = config.metadata() else { continue };
+                match git::read(config).map(|text| git::disarm(&text, before)) {
+                    Some(None) => {}
+                    Some(Some(text)) => Node::File { bytes: text.into(), mode: found.mode(), stamp: None }
+                        .restore(plan, config, &mut notes),
+                    None if changed(config) => Node::Absent.restore(plan, config, &mut notes),
+                    None => {}
+                }
             }
         }
         notes
     }
-
-    fn disarmed(&self, config: &Path) -> Node {
-        let Some((text, metadata)) = git::read(config).zip(config.metadata().ok()) else { return Node::Absent };
-        let harmless = |line: &git::Setting| {
-            let usual = line.key.is_empty() || HARMLESS.split_whitespace().any(|key| key == line.key);
-            usual || self.settings.contains(&(line.key.clone(), line.line.to_owned()))
-        };
-        // Once a line is in doubt, so is the section that the following ones belong to.
-        let readable = git::settings(&text).take_while(|line| line.key != "?" || harmless(line));
-        let kept: String = readable.filter(harmless).flat_map(|line| [line.line, "\n"]).collect();
-        Node::File { bytes: kept.into(), mode: std::os::unix::fs::MetadataExt::mode(&metadata), stamp: None }
-    }
 }
 
-fn configs(directory: &Path) -> [PathBuf; 2] {
-    ["config", "config.worktree"].map(|name| directory.join(name))
-}
-
-fn hooks(directory: &Path) -> impl Iterator<Item = PathBuf> {
+fn hooks(directory: &Path) -> impl Iterator<Item = OsString> {
     let entries = directory.join("hooks").read_dir().into_iter().flatten().flatten();
-    entries.map(|entry| entry.path()).filter(|hook| hook.extension().is_none())
+    entries.map(|entry| entry.file_name()).filter(|name| !name.as_encoded_bytes().ends_with(b".sample"))
 }
 
+/// The writable git directories, and the pointers that lead git to one beyond the search.
+///
 /// Whatever their names, git knows its directories by `HEAD` and `objects`, or by where `commondir` leads.
-fn git_directories(plan: &Plan, depth: usize, changed: impl Fn(&PathBuf) -> bool) -> BTreeSet<PathBuf> {
-    let mut ahead: Vec<_> = plan.view.writable().filter(|root| *root != plan.scratch).map(Path::to_owned).collect();
-    let (mut found, mut unlocked) = (BTreeSet::new(), BTreeSet::new());
+fn search(plan: &Plan, changed: impl Fn(&PathBuf) -> bool) -> (BTreeSet<PathBuf>, Vec<PathBuf>) {
+    let searched = |path: &Path| plan.view.access(path) == Access::Write && !path.starts_with(&plan.scratch);
+    let mut ahead: Vec<_> = plan.view.writable().filter(|root| searched(root)).map(Path::to_owned).collect();
+    let (mut found, mut strays, mut unlocked) = (BTreeSet::new(), Vec::new(), BTreeSet::new());
     while let Some(root) = ahead.pop() {
-        for entry in WalkDir::new(root).max_depth(depth) {
+        for entry in WalkDir::new(root) {
             match entry {
                 Ok(entry) if entry.file_name() == "HEAD" => {
-                    let directory = entry.path().with_file_name("");
-                    let common = git::read(&directory.join("commondir")).map(|to| directory.join(to.trim_end()));
+                    let (directory, pointer) =
+                        (entry.path().with_file_name(""), entry.path().with_file_name("commondir"));
+                    let common = git::read(&pointer).map(|to| resolve(&directory.join(to.trim_end())).path);
+                    strays.extend(common.as_ref().filter(|common| !searched(common)).map(|_| pointer));
                     if common.as_ref().unwrap_or(&directory).join("objects").exists() {
-                        found.extend(
-                            common.into_iter().chain([directory]).map(|path| crate::folder::resolve(&path).path),
-                        );
+                        found.extend(common.into_iter().chain([resolve(&directory).path]));
                     }
+                }
+                Ok(entry) if entry.file_name() == ".git" && !searched(&git::directory_of(entry.path())) => {
+                    strays.push(entry.into_path())
                 }
                 // git needs no right to list a folder, so a command could hide one by taking that away.
                 Err(error) => {
@@ -110,6 +111,7 @@ fn git_directories(plan: &Plan, depth: usize, changed: impl Fn(&PathBuf) -> bool
             }
         }
     }
-    found.retain(|directory| plan.view.access(&directory.join("config")) == Access::Write);
-    found
+    found.retain(|directory| searched(&directory.join("config")));
+    strays.retain(|pointer| searched(pointer));
+    (found, strays)
 }

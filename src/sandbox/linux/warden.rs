@@ -29,9 +29,9 @@ fn keep(agent: BorrowedFd, plan: &Plan) -> io::Result<Vec<String>> {
     close_inherited();
     process::set_child_subreaper(Some(process::getpid()))?;
     if plan.level == Level::Namespaces {
-        enter_user_namespace().map_err(doing("namespaces are refused"))?;
+        enter_namespaces(plan).map_err(doing("namespaces are refused"))?;
     }
-    let (began, mut guard, sweep) = (Moment::now(), Guard::new(plan)?, Sweep::new(plan));
+    let (began, guard, sweep) = (Moment::now(), Guard::new(plan)?, Sweep::new(plan));
     let (from_holder, to_warden) = channel::pair()?;
     // SAFETY: this process has one thread, so the child may do whatever the parent could.
     let Some(holder) = Pid::from_raw(checked(unsafe { libc::fork() })? as i32) else {
@@ -40,21 +40,24 @@ fn keep(agent: BorrowedFd, plan: &Plan) -> io::Result<Vec<String>> {
     };
     drop(to_warden);
     let listener = channel::receive::<()>(&from_holder).ok().flatten().and_then(|(_, mut fds)| fds.pop());
-    let idle = drop_capabilities().and_then(|()| watch(agent, holder, listener, plan)).unwrap_or(false);
+    let exit = drop_capabilities(plan).and_then(|()| watch(agent, holder, listener, plan)).unwrap_or(None);
     processes::kill_descendants();
     if is_set(agent, PollFlags::HUP) {
         let _ = std::fs::remove_dir_all(&plan.scratch);
     }
     // What follows handles paths that commands controlled, so it gets no more reach than they had.
     let _ = landlock::restrict(plan);
-    let mut notes = guard.restore(plan, Some(began).filter(|_| !idle));
+    let mut notes = match exit {
+        Some(holder::CONTENT) => Vec::new(),
+        exit => guard.restore(plan, Some(began).filter(|_| exit != Some(holder::IDLE))),
+    };
     notes.extend(sweep.map(|sweep| sweep.run(plan)).unwrap_or_default());
     notes.truncate(100);
     Ok(notes)
 }
 
-/// Serves the holder until it or the agent ends. Says whether it ended by itself with nothing running.
-fn watch(agent: BorrowedFd, holder: Pid, listener: Option<OwnedFd>, plan: &Plan) -> io::Result<bool> {
+/// Serves the holder until it or the agent ends. Gives its exit code, unless it had to be killed.
+fn watch(agent: BorrowedFd, holder: Pid, listener: Option<OwnedFd>, plan: &Plan) -> io::Result<Option<i32>> {
     let exit = process::pidfd_open(holder, PidfdFlags::empty())?;
     let mut fds = vec![PollFd::new(&agent, PollFlags::RDHUP), PollFd::new(&exit, PollFlags::IN)];
     fds.extend(listener.as_ref().map(|listener| PollFd::new(listener, PollFlags::IN)));
@@ -73,7 +76,7 @@ fn watch(agent: BorrowedFd, holder: Pid, listener: Option<OwnedFd>, plan: &Plan)
         process::pidfd_send_signal(&exit, Signal::KILL)?;
     }
     let status = process::waitpid(Some(holder), WaitOptions::empty())?;
-    Ok(status.is_some_and(|(_, status)| status.exit_status() == Some(holder::IDLE)))
+    Ok(status.and_then(|(_, status)| status.exit_status()))
 }
 
 fn is_set(socket: BorrowedFd, flag: PollFlags) -> bool {
@@ -82,10 +85,15 @@ fn is_set(socket: BorrowedFd, flag: PollFlags) -> bool {
 }
 
 /// The user keeps their own ids, and the next child is the first process of a new pid namespace.
-fn enter_user_namespace() -> io::Result<()> {
+fn enter_namespaces(plan: &Plan) -> io::Result<()> {
+    // In a user namespace, root would have no say over other users' files.
+    let own_user = if plan.foreign { UnshareFlags::empty() } else { UnshareFlags::NEWUSER };
     let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
     // SAFETY: the descriptor table is not among what is unshared.
-    unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWPID) }?;
+    unsafe { thread::unshare_unsafe(own_user | UnshareFlags::NEWPID) }?;
+    if plan.foreign {
+        return Ok(());
+    }
     std::fs::write("/proc/self/setgroups", "deny")?;
     std::fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
     std::fs::write("/proc/self/gid_map", format!("{group} {group} 1"))
@@ -99,8 +107,11 @@ fn close_inherited() {
 }
 
 /// With `no_new_privs`, not even root gets a capability back by running a program.
-pub(super) fn drop_capabilities() -> io::Result<()> {
+pub(super) fn drop_capabilities(plan: &Plan) -> io::Result<()> {
     let none = CapabilitySet::empty();
+    // These two pass over the modes of files, and over none of the sandbox's rules.
+    let over_files = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
+    let kept = if plan.foreign { over_files & thread::capabilities(None)?.permitted } else { none };
     thread::set_no_new_privs(true)?;
-    Ok(thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?)
+    Ok(thread::set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: none })?)
 }
