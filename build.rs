@@ -18,11 +18,23 @@ fn main() {
     {
         // Relocating the binary's tables would dirty most of a megabyte in every process.
         println!("cargo::rustc-link-arg-bins=-no-pie");
+        if env::var("PROFILE").is_ok_and(|profile| profile == "release") && uses_lld() {
+            let order = Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default()).join("hot-code.ld");
+            println!("cargo::rerun-if-changed=hot-code.ld");
+            println!("cargo::rustc-link-arg-bins=-T{}", order.display());
+        }
         let folder = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
         println!("cargo::rustc-link-search=native={}", folder.display());
         link_statically("libstdc++.a", &folder.join("libstdc++.a"));
         link_statically("libgcc_eh.a", &folder.join("libgcc_s.a"));
     }
+}
+
+/// Rust's default linker on x86-64, which the script that orders the code is written for.
+fn uses_lld() -> bool {
+    let chosen = env::var("CARGO_ENCODED_RUSTFLAGS").is_ok_and(|flags| flags.contains("link"))
+        || env::var_os("RUSTC_LINKER").is_some();
+    env::var("TARGET").is_ok_and(|target| target == "x86_64-unknown-linux-gnu") && !chosen
 }
 
 /// Each shared library is loaded at every start. The linker takes the first match on its search

@@ -22,8 +22,8 @@ declare eva: {
 	call: (tool: string, arguments: { [string]: any }) -> string,
 	-- A model's answer, without tools.
 	model: (prompt: string) -> string,
-	-- Runs children side by side, and gives their outcomes in order.
-	spawn: (specs: { Spec | string }) -> { Child },
+	-- Runs children side by side, and gives their outcomes in order. Each is a Spec, or a string as its input.
+	spawn: (specs: { any }) -> { Child },
 	-- The tokens that the model takes.
 	window: () -> number,
 	-- The readable paths that match, sorted. `**` crosses folders.

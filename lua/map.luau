@@ -29,7 +29,7 @@ local function group(children: { Child }, room: number): { { string } }
 	local groups: { { string } }, used = { {} }, 0
 	for _, child in children do
 		if used + child.size + WRAPPING > room and #groups[#groups] > 1 then
-			table.insert(groups, {})
+			groups[#groups + 1] = {}
 			used = 0
 		end
 		table.insert(groups[#groups], child.name)
@@ -43,12 +43,12 @@ function run(task: Task): string
 	if #job.items == 0 then
 		return ""
 	end
-	local around, specs = job.input:split("{}"), {}
+	local around, specs = job.input:split("{}"), {} :: { any }
 	for index, item in job.items do
 		local spec = table.clone(job.each)
 		spec.name = tostring(index - 1)
 		spec.input = if #around > 1 then table.concat(around, item) else `{job.input}\n\n{item}`
-		table.insert(specs, spec :: any)
+		table.insert(specs, spec)
 	end
 	local children = runAll(specs, "items")
 	if not job.reduce then

@@ -69,16 +69,14 @@ local function specsOf(packet: Packet, prefix: string): { Spec }
 		for at, name in after do
 			after[at] = prefix .. name
 		end
-		table.insert(
-			specs,
+		specs[#specs + 1] =
 			{ name = prefix .. step.name, input = step.input .. context, after = after, done_when = step.done_when }
-		)
 	end
 	return specs
 end
 
 function run(task: Task): string
-	local history, answers = "", {}
+	local history, answers = "", {} :: { string }
 	for attempt = 1, MOST_PLANS do
 		local prefix = if task.round > 1 then `{task.round}-{attempt}-` else `{attempt}-`
 		local packet = makePlan(`plan.{prefix:sub(1, -2)}`, task.input, history)
@@ -86,8 +84,8 @@ function run(task: Task): string
 			eva.call("ask", { question = `run this plan of high risk: {eva.json.encode(packet)}`, approval = true })
 		end
 		local accepted, children = pcall(runAll, specsOf(packet, prefix))
-		local report, complete = {}, accepted
-		for _, child in if accepted then children else {} do
+		local report, complete = {} :: { string }, accepted
+		for _, child in (if accepted then children else {}) :: { Child } do
 			table.insert(report, `## {child.name}: {child.state}\n{child.result or child.error}`)
 			if child.result then
 				table.insert(answers, report[#report])

@@ -3,8 +3,9 @@
 //! Every operation names one entry, follows no link and blocks on no FIFO. Confining links to the
 //! directory would not do: a link inside a workspace can lead to its `.git/hooks`.
 
-use std::collections::VecDeque;
-use std::ffi::OsStr;
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -126,6 +127,22 @@ pub struct Resolved {
 
 /// Follows the links of an absolute path.
 pub fn resolve(path: &Path) -> Resolved {
+    resolve_by(path, |path| fs::read_link(path).ok())
+}
+
+/// Resolves many paths that begin alike, asking the system about each entry once.
+#[derive(Default)]
+pub struct Resolver(RefCell<HashMap<OsString, Option<PathBuf>>>);
+
+impl Resolver {
+    pub fn resolve(&self, path: &Path) -> Resolved {
+        resolve_by(path, |path| {
+            self.0.borrow_mut().entry(path.into()).or_insert_with(|| fs::read_link(path).ok()).clone()
+        })
+    }
+}
+
+fn resolve_by(path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> Resolved {
     const MOST_LINKS: usize = 40;
     let parts = |path: &Path| path.components().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
     let (mut here, mut links, mut ahead) = (PathBuf::from("/"), Vec::new(), VecDeque::from(parts(path)));
@@ -133,9 +150,10 @@ pub fn resolve(path: &Path) -> Resolved {
         match part.components().next() {
             Some(Component::ParentDir) => drop(here.pop()),
             Some(Component::CurDir) => {}
+            Some(Component::RootDir) => here = part,
             _ => {
                 here.push(part);
-                if let Some(target) = fs::read_link(&here).ok().filter(|_| links.len() < MOST_LINKS) {
+                if let Some(target) = read_link(&here).filter(|_| links.len() < MOST_LINKS) {
                     parts(&target).into_iter().rev().for_each(|part| ahead.push_front(part));
                     links.push((here.clone(), target));
                     here.pop();

@@ -148,7 +148,9 @@ impl Models {
         let spent = (task.state().steps, task.state().total_usage());
         let journal = || task.record(Event::ModelRequested { model: model.id.clone(), reserved });
         let permit = task.gate.admit_model::<Halt>(spent, (reserved, model.price), journal)?;
-        let completion = model.complete(&permit, request, reserved, self.window(task)?).await;
+        let (completion, synced) =
+            tokio::join!(model.complete(&permit, request, reserved, self.window(task)?), task.sync_meanwhile());
+        synced?;
         task.gate
             .ledger
             .borrow()

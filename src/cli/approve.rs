@@ -20,7 +20,9 @@ pub async fn run(home: &Home, Arguments { id, json }: Arguments, approved: bool)
     let Some(id) = id else { return output::rows(json, index::pending(home)?, line).map(|()| 0) };
     let request = index::decide(home, &id, approved)?;
     let idle = remote::wake(home, &request.task, &id).await?;
-    output::rows(json, [request], line)?;
+    output::rows(json, [request], |request| {
+        format!("{}: {}", if approved { "approved" } else { "denied" }, request.subject)
+    })?;
     if let Some(idle) = idle {
         super::run::resume(&idle).await?;
     }

@@ -204,10 +204,12 @@ impl Gate {
                 format!("the sandbox denies access to {shown}. Use $TMPDIR")
             }
             Access::Read => {
-                format!("the sandbox denies writing {shown}. The policy's `[files] write` would have to list it")
+                format!(
+                    "the sandbox denies writing {shown}. It would need `[files] write` in the policy, or `ask` with `grant`"
+                )
             }
             Access::None => format!(
-                "the sandbox denies access to {shown}. The policy's `[files] read` or `write` would have to list it"
+                "the sandbox denies access to {shown}. It would need `[files] read` or `write` in the policy, or `ask` with `grant`"
             ),
         })
     }

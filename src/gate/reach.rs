@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Chain;
-use crate::folder::{Resolved, resolve};
+use crate::folder::{Resolved, Resolver, resolve};
 use crate::home::Home;
 use crate::sandbox::git::{Named, Repository};
 use crate::sandbox::project::Surroundings;
@@ -85,9 +85,10 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, global
     let project: Vec<_> = checkout.chain(around.roots).chain([place.workspace.clone()]).collect();
     let writable = chain.rules().flat_map(|rules| &rules.files.write).map(|path| resolve(path).path);
     let plantable: Vec<_> = writable.chain(project.clone()).collect();
+    let resolver = Resolver::default();
     // An earlier task, or a commit, could have planted a link to make this one's grant lead anywhere.
     let grant = |view: &mut View, path: &Path, access| {
-        let Resolved { path, links } = resolve(path);
+        let Resolved { path, links } = resolver.resolve(path);
         let planted = links.iter().any(|(link, _)| plantable.iter().any(|root| link.starts_with(root)));
         if !planted || (access == Access::Read && path.starts_with(&place.workspace)) {
             view.grant(&path, access);
@@ -97,7 +98,7 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, global
     let mut common = View::default();
     for path in system::readable(home, global)
         .iter()
-        .filter(|path| path.canonicalize().is_ok_and(|real| !home.user.starts_with(real)))
+        .filter(|path| path.exists() && !home.user.starts_with(resolver.resolve(path).path))
     {
         grant(&mut common, path, Access::Read);
     }

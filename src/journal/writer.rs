@@ -66,6 +66,10 @@ impl Writer {
         Ok(())
     }
 
+    pub fn is_fresh(&self) -> bool {
+        self.fresh
+    }
+
     /// Returns once all that was appended would survive a loss of power.
     pub fn sync(&mut self) -> Result<()> {
         if self.unsynced {

@@ -76,17 +76,26 @@ pub fn readable(home: &Home, git: &git::Named) -> Vec<PathBuf> {
 
 /// Root owns the system's secrets, so dropping its capabilities does not keep it from reading them.
 pub fn private() -> Vec<PathBuf> {
+    // Most of /etc's entries are in these, and none is a secret.
+    const PUBLIC: &str = "alternatives X11 fonts pam.d xml xdg sgml iproute2 dpkg terminfo ca-certificates ld.so.conf.d \
+        init.d rc0.d rc1.d rc2.d rc3.d rc4.d rc5.d rc6.d rcS.d apt.conf.d trusted.gpg.d apparmor.d selinux";
+    let is_public = |entry: &walkdir::DirEntry| {
+        let name = entry.file_name().to_string_lossy();
+        entry.path() == "/etc/ssl/certs"
+            || name.ends_with("-openjdk")
+            || name.ends_with(".wants")
+            || PUBLIC.split(' ').any(|public| public == name)
+    };
     let mut private = Vec::new();
     if rustix::process::geteuid().is_root() {
         let mut walk = walkdir::WalkDir::new("/etc").into_iter();
         while let Some(entry) = walk.next() {
             let Some(entry) = entry.ok().filter(|entry| !entry.path_is_symlink()) else { continue };
-            if entry.path().metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o004 == 0) {
-                if entry.file_type().is_dir() {
-                    walk.skip_current_dir();
-                }
-                private.push(entry.into_path());
+            let closed = entry.path().metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o004 == 0);
+            if entry.file_type().is_dir() && (closed || is_public(&entry)) {
+                walk.skip_current_dir();
             }
+            private.extend(closed.then(|| entry.into_path()));
         }
     }
     private

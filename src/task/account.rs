@@ -69,7 +69,7 @@ pub fn lines(event: &Event, verbose: bool) -> Option<String> {
 
 fn describe(call: &Call) -> String {
     if let Some(tasks) = call.arguments["tasks"].as_array() {
-        return format!("- {}: {} tasks", one_line(&call.name, 40), tasks.len());
+        return format!("- {} ({})", one_line(&call.name, 40), tasks.len());
     }
     let main = ["command", "path", "url", "question", "text"]
         .iter()

@@ -54,13 +54,14 @@ pub struct Task {
     /// When `status.json` was written, and whether there have been records since.
     published: Cell<Option<Instant>>,
     stale: Cell<bool>,
+    shown: RefCell<Option<status::Status>>,
     changed: tokio::sync::Notify,
 }
 
 impl Task {
     /// Takes the task on, and journals it if it is new. `keys` are the variables that hold providers' keys.
     pub fn accept(prepared: Prepared, keys: Vec<String>, progress: Progress) -> Result<Self> {
-        let Prepared { home, mut dir, settings, start, new_input, new_spec, attached, notices } = prepared;
+        let Prepared { home, dir, settings, start, new_input, new_spec, attached, notices } = prepared;
         let (origin, chain) = (start.origin(), settings.chain());
         let secrets = Secrets::new(&home.env, &keys, |name| chain.passes(name));
         if origin.workspace.starts_with(&dir.path) {
@@ -78,7 +79,7 @@ impl Task {
             // Whatever happens next, the last task's outcome must not pass for this one's.
             dir.remove(dir::RESULT)?;
             dir.remove(dir::STATUS)?;
-            dir.restart_account("")?;
+            dir.remove(dir::OUTPUT)?;
         }
         new_input.map(|input| dir.write(dir::INPUT, input.as_bytes())).transpose()?;
         match new_spec.as_deref() {
@@ -94,7 +95,7 @@ impl Task {
             Start::Again(state) => (*state, None),
         };
         gate.grant(&state.grants);
-        let (origin, family, (clock, anchored, published, stale, changed)) = Default::default();
+        let (origin, family, (clock, anchored, published, stale, shown, changed)) = Default::default();
         let (dir, state) = (dir.into(), state.into());
         let mut task = Self {
             home,
@@ -111,6 +112,7 @@ impl Task {
             anchored,
             published,
             stale,
+            shown,
             changed,
         };
         if let Some(created) = created {
@@ -187,6 +189,18 @@ impl Task {
         Ok(())
     }
 
+    /// A new file's first sync is the slow one, so it is done while a request is on its way.
+    pub async fn sync_meanwhile(&self) -> Result<()> {
+        if self.journal.borrow().is_fresh() {
+            // The request needs a few turns of the runtime to connect and be written.
+            for _ in 0..3 {
+                tokio::task::yield_now().await;
+            }
+            self.journal.borrow_mut().sync()?;
+        }
+        Ok(())
+    }
+
     /// Tells the home's journal of the task's state. Only a synced journal may be vouched for.
     fn announce(&self, vouch: bool) -> Result<Writer> {
         let head = vouch.then(|| self.journal.borrow().end.hash.clone());
@@ -259,12 +273,17 @@ impl Task {
 
     pub fn publish_status_unless_fresh(&self, age: Duration) -> Result<()> {
         let due = self.stale.get() && self.published.get().is_none_or(|time| time.elapsed() >= age);
-        if due { self.publish_status() } else { Ok(()) }
+        if due && self.shown.borrow().as_ref() != Some(&self.state().status()) {
+            return self.publish_status();
+        }
+        self.stale.set(self.stale.get() && !due);
+        Ok(())
     }
 
     fn publish_status(&self) -> Result<()> {
         self.published.set(Some(Instant::now()));
         self.stale.set(false);
+        self.shown.replace(Some(self.state().status()));
         let dir = self.dir.borrow();
         let written = dir.write(dir::STATUS, dir::status_text(&self.state().status()).as_bytes());
         if dir.is_gone() { Ok(()) } else { written.map(drop) }

@@ -18,7 +18,8 @@ use crate::units::Span;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// Linux passes no longer argument to a program.
 const MOST_COMMAND_BYTES: usize = 100_000;
-const NO_NETWORK: [&str; 9] = [
+const NO_NETWORK: [&str; 10] = [
+    "(from versions: none)",
     "Could not resolve",
     "Couldn't resolve",
     "failure in name resolution",
@@ -125,11 +126,11 @@ impl Finished {
 
 /// A program reports the sandbox's refusal as a broken network or a missing file. This says what it was.
 fn hint(task: &Task, output: &str, succeeded: bool) -> Option<String> {
-    let output = text::tail(output, if succeeded { 1000 } else { 4000 });
+    let output = text::tail(output, if succeeded { 500 } else { 4000 });
     if task.state().sandbox == Some(Level::Off) {
         return None;
     }
-    if !succeeded && NO_NETWORK.iter().any(|mark| output.contains(mark)) {
+    if NO_NETWORK.iter().any(|mark| output.contains(mark)) {
         return Some(
             "the sandbox denies commands the network. `fetch` reaches the hosts in the policy's `[network] allow`"
                 .into(),

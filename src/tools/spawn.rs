@@ -26,7 +26,7 @@ pub fn spec() -> ToolSpec {
     let task = json!({"type": "object", "properties": {"input": text, "name": text, "after": list, "done_when": list, "policy": text, "reply": text}});
     ToolSpec {
         name: "spawn",
-        description: "Run subagents in parallel in this workspace and wait for their answers. Each sees only its input, plus the answers of the names in after. done_when: commands that must pass. Reuse a name with reply to continue one.",
+        description: "Run subagents in parallel in this workspace and wait for their answers. Each sees only its input, plus the answers of the names in after. done_when: commands that must pass. policy: read-only or no-tools. Reuse a name with reply to continue one. To work meanwhile, use shell: eva run --background TEXT, then eva wait ID.",
         parameters: parameters(json!({"tasks": {"type": "array", "items": task}})),
     }
 }
@@ -214,7 +214,9 @@ async fn run_job(task: &Task, permit: &Permit<Spawn>, name: &str, job: &Job, mis
 fn launch_for(task: &Task, dir: PathBuf, job: &Job) -> Result<Launch, String> {
     let state = task.state();
     let known = state.children.contains_key(&dir);
-    let mut input = job.input.clone().filter(|input| !input.trim().is_empty() && !(known && job.reply.is_some()));
+    let mut input = job.input.clone().filter(|input| !input.trim().is_empty());
+    // A reply continues a child, which another input would replace.
+    input.take_if(|_| known && job.reply.is_some());
     for earlier in &job.after {
         let child = state.children.get(&task.origin.child_dir(earlier)).filter(|child| child.phase == Phase::Done);
         let answer = child.and_then(|child| answer_of(&task.home, &child.id).ok().flatten());

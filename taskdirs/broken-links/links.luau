@@ -93,7 +93,7 @@ function run(task: Task): string | Findings
 		table.insert(specs, { agent = "links.luau", input = eva.json.encode(part) })
 	end
 	local report, links = {}, 0
-	for _, child in eva.spawn(specs :: any) do
+	for _, child in eva.spawn(specs) do
 		local findings: Findings = eva.json.decode(child.result or error(`{child.name}: {child.error}`))
 		table.move(findings.broken, 1, #findings.broken, #report + 1, report)
 		links += findings.links

@@ -182,3 +182,16 @@ fn a_mistake_goes_back_to_the_model_with_its_cure() {
     assert_has(&told[0], &["teleport", "shell, read"]);
     assert!(told[1].contains("`command`") && told[2].contains("`content`"));
 }
+
+#[test]
+fn a_plain_command_means_what_it_does_to_bash() {
+    let world = World::new();
+    world.sh("echo 'echo no-shebang' > script; chmod +x script");
+    let told = world.results(["./script", "absent-program -x", "exit 3", "printenv PWD", "umask"].map(shell), &[]);
+    assert!(
+        told[0] == "no-shebang\n"
+            && told[1].contains("command not found\n[exit code 127]")
+            && told[2] == "[exit code 3]"
+    );
+    assert!(told[3].trim_end() == world.work.to_str().unwrap() && told[4].starts_with('0'));
+}

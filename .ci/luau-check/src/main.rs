@@ -12,7 +12,10 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     checker.add_definitions(&read_to_string(files.next().ok_or("no definitions")?)?)?;
     let mut code = ExitCode::SUCCESS;
     for file in files {
-        for problem in checker.check(&read_to_string(&file)?)?.diagnostics {
+        let mut problems = checker.check(&read_to_string(&file)?)?.diagnostics;
+        // eva is the one that calls it.
+        problems.retain(|problem| !problem.message.starts_with("Function 'run' is never used"));
+        for problem in problems {
             println!("{file}:{}: {}", problem.line + 1, problem.message);
             code = ExitCode::FAILURE;
         }

@@ -51,11 +51,24 @@ fn confine(plan: &Plan, warden: OwnedFd) -> io::Result<()> {
     channel::send(warden, &(), &Vec::from_iter(listener.as_ref().map(AsFd::as_fd)))?;
     // Commands share this user, and must not reach the agent's socket through /proc or ptrace.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    for (name, value) in &plan.env {
+    for (name, value) in
+        plan.env.iter().map(|(name, value)| (&**name, value.as_ref())).chain([("PWD", plan.workspace.as_os_str())])
+    {
         // SAFETY: this process has one thread.
         unsafe { std::env::set_var(name, value) };
     }
     Ok(())
+}
+
+/// The words of a bash command that has nothing for bash to do, whose start would double its cost.
+/// If no program has the first word for its name, bash gets the command after all.
+fn plain_words<'a>(argv: &[&'a str]) -> Option<Vec<&'a str>> {
+    // bash's own versions of these differ from the programs.
+    const BUILT_IN: [&str; 9] = ["echo", "printf", "test", "kill", "pwd", "time", "cd", "command", "read"];
+    let ["bash", "-c", script] = argv else { return None };
+    let words: Vec<_> = script.split(' ').filter(|word| !word.is_empty()).collect();
+    let plain = script.bytes().all(|byte| byte.is_ascii_alphanumeric() || b" -_./,:+@".contains(&byte));
+    (plain && !BUILT_IN.contains(words.first()?)).then_some(words)
 }
 
 struct Holder<'a> {
@@ -103,9 +116,13 @@ impl Holder<'_> {
             (Order::Accept, _) => {}
             (Order::Run(argv), Ok([stdout, stderr])) if !argv.is_empty() => {
                 self.busy_since.get_or_insert_with(Moment::now);
-                let mut command = Command::new(&argv[0]);
-                command.args(&argv[1..]).current_dir(&self.plan.workspace).process_group(0);
-                match command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).spawn() {
+                let spawn = |words: &[&str]| {
+                    let mut command = Command::new(words[0]);
+                    command.args(&words[1..]).current_dir(&self.plan.workspace).process_group(0);
+                    command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()
+                };
+                let argv: Vec<_> = argv.iter().map(String::as_str).collect();
+                match plain_words(&argv).and_then(|words| spawn(&words).ok()).map_or_else(|| spawn(&argv), Ok) {
                     Ok(child) => {
                         let pid = Pid::from_child(&child);
                         self.command = Some((pid, process::pidfd_open(pid, PidfdFlags::empty())?));
