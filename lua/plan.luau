@@ -17,18 +17,21 @@ local function object(properties: { [string]: any }): any
 	return { type = "object", properties = properties, required = required, additionalProperties = false }
 end
 
-local STEP = object({
-	name = { type = "string", pattern = "^[A-Za-z0-9_-]{1,60}$" },
-	input = TEXT,
-	after = TEXTS,
-	done_when = TEXTS,
-})
-local PACKET = object({
-	intent = TEXT,
-	constraints = TEXTS,
-	risk = { enum = { "low", "medium", "high" } },
-	tasks = { type = "array", minItems = 1, maxItems = 20, items = STEP },
-})
+-- A plan that mends a failure must show that it worked.
+local function schema(mends: boolean): any
+	local step = object({
+		name = { type = "string", pattern = "^[A-Za-z0-9_-]{1,60}$" },
+		input = TEXT,
+		after = TEXTS,
+		done_when = { type = "array", items = TEXT, minItems = if mends then 1 else 0 },
+	})
+	return object({
+		intent = TEXT,
+		constraints = TEXTS,
+		risk = { enum = { "low", "medium", "high" } },
+		tasks = { type = "array", minItems = 1, maxItems = 20, items = step },
+	})
+end
 
 local BRIEF = [[Plan how to reach the goal below. Look at the workspace as needed, but do none of the work.
 Use as few tasks as will do. Each is run by an agent that sees only the intent, the constraints, its own input, and the
@@ -54,7 +57,8 @@ end
 
 local function makePlan(name: string, goal: string, history: string): Packet
 	local input = `{BRIEF}{goal}{history}`
-	local planner = runAll({ { name = name, input = input, policy = "read-only", output_schema = PACKET } })[1]
+	local spec: Spec = { name = name, input = input, policy = "read-only", output_schema = schema(history ~= "") }
+	local planner = runAll({ spec })[1]
 	return eva.json.decode(planner.result or error(`the planner is {planner.state}: {planner.error}`, 0))
 end
 
@@ -86,6 +90,10 @@ function run(task: Task): string
 		local accepted, children = pcall(runAll, specsOf(packet, prefix))
 		local report, complete = {} :: { string }, accepted
 		for _, child in (if accepted then children else {}) :: { Child } do
+			-- No other plan would help, and the next run takes the child up again.
+			if child.state == "stopped" or child.state == "over_budget" then
+				error(`{child.name} is {child.state}: {child.error}`, 0)
+			end
 			table.insert(report, `## {child.name}: {child.state}\n{child.result or child.error}`)
 			if child.result then
 				table.insert(answers, report[#report])
@@ -96,7 +104,8 @@ function run(task: Task): string
 			return table.concat(answers, "\n\n")
 		end
 		local outcome = if accepted then table.concat(report, "\n\n") else tostring(children)
-		history ..= `\n\nAn earlier plan did not reach the goal. Keep what is done, and plan only for the rest.\n{outcome}`
+		history ..= `\n\nThis plan did not reach the goal. Keep what is done and its constraints, plan for the rest, and `
+			.. `keep each failed check unless it was itself wrong.\n{eva.json.encode(packet)}\n{outcome}`
 	end
 	error(`the goal was not reached in {MOST_PLANS} plans.{history}`, 0)
 end

@@ -31,7 +31,8 @@ pub fn read(source: impl Read, limit: u64) -> io::Result<String> {
         let line = text[..at].matches('\n').count() + 1;
         return Err(io::Error::other(format!("line {line} is not UTF-8 text; save the file as UTF-8")));
     }
-    Ok(text.replace("\r\n", "\n"))
+    // Among newlines a lone `\r` is content, as in a progress bar's log.
+    Ok(if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") })
 }
 
 /// Reads a settings file that may be absent.
@@ -106,7 +107,8 @@ mod tests {
     #[test]
     fn every_marked_encoding_reads_like_clean_text() {
         let wide = |bytes: fn(u16) -> [u8; 2]| "\u{feff}总 é\r\nb".encode_utf16().flat_map(bytes).collect::<Vec<_>>();
-        for saved in ["\u{feff}总 é\r\nb".into(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
+        for saved in ["\u{feff}总 é\r\nb".into(), "总 é\rb".into(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)]
+        {
             assert_eq!(read(&saved[..], 100).unwrap(), "总 é\nb");
         }
     }

@@ -11,8 +11,11 @@ use crate::task::status::Phase;
 /// Waits for the children in the background. Describes those that did not end well, unless the agent knows.
 pub async fn settle(task: &Task) -> Result<Option<String>, Halt> {
     task.join_children(false).await?;
-    // A child that parked for an approval goes on once that is decided.
-    for (_, id, _) in unheard(task).into_iter().filter(|(.., approval)| approval.is_some()) {
+    // A child that parked for an approval goes on once that is decided. A script cannot be told of
+    // a child that an earlier run left undone, so that one goes on too.
+    let scripted = task.origin.script.is_some();
+    let left_over = |dir: &PathBuf| scripted && task.state().children.get(dir).is_some_and(|child| !child.recent);
+    for (_, id, _) in unheard(task).into_iter().filter(|(dir, _, approval)| approval.is_some() || left_over(dir)) {
         let launch = Launch::resuming(&State::load(&task.home.task_journal(&id))?);
         task.start_child(&super::desk::admit(task).await?, launch)?;
     }
@@ -24,7 +27,7 @@ pub async fn settle(task: &Task) -> Result<Option<String>, Halt> {
         }
         lines.extend(task.state().children.get(&dir).map(|child| format!("{} is {}", dir.display(), child.describe())));
     }
-    unheard(task).iter().try_for_each(|(dir, ..)| task.heard_from(dir))?;
+    unheard(task).iter().filter(|_| !scripted).try_for_each(|(dir, ..)| task.heard_from(dir))?;
     Ok((!lines.is_empty()).then(|| format!("Children that you started are not done:\n{}", lines.join("\n"))))
 }
 

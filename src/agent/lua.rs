@@ -24,7 +24,8 @@ pub async fn run(agent: &Agent, script: &Script) -> Result<String, Halt> {
     let mut host = Host { agent, earlier: task.answered_so_far()?.into() };
     let seed = u32::from_str_radix(crate::text::tail(&task.origin.id, 7), 16).unwrap_or_default() as i32;
     let mut machine = Machine::start(script.clone(), &FUNCTIONS, seed).at("Lua")?;
-    let argument = json!({"input": task.state().script_input.trim_end_matches('\n'), "round": task.state().round});
+    let argument =
+        json!({"input": task.state().script_input.trim_end_matches('\n'), "round": task.state().script_round});
     let answer = match machine.call("run", argument, async |name, arguments| host.serve(name, arguments).await).await? {
         Ok(_) if !host.earlier.is_empty() => return Err(strayed()),
         Ok(Value::Null) => String::new(),

@@ -18,6 +18,8 @@ pub struct Job {
     pub reduce: Option<String>,
     /// The `task.json` of each item's child.
     pub each: Map<String, Value>,
+    /// Of their agent, so that a map with a changed one is another task.
+    pub digest: String,
 }
 
 #[derive(Serialize, Deserialize)]

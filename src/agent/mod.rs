@@ -49,8 +49,11 @@ impl Agent {
         let models = Models::new(&prepared);
         if let Some(model) = models.current().ok().filter(|_| !stopping) {
             // Whoever sent a reply may have another environment, and did not mean to move the conversation.
-            if let Some(last) =
-                prepared.settings.server.as_ref().filter(|last| launch.only.is_some() && **last != model.server())
+            if let Some(last) = prepared
+                .settings
+                .server
+                .as_ref()
+                .filter(|last| launch.only.is_some() && launch.parent.is_none() && **last != model.server())
             {
                 let cause = format!("this task talks to {last}, but here {} is at {}", model.id, model.server());
                 return Err(
@@ -82,7 +85,7 @@ impl Agent {
         let replies = match (&task.state().wait, &task.origin.script) {
             (Some(Wait::Question(_)), _) => Replies::Take,
             // A new round would abandon a script's unfinished one.
-            (_, Some(_)) if phase != Phase::Done => Replies::Wait,
+            (_, Some(_)) if phase != Phase::Done || !task.origin.takes_replies() => Replies::Wait,
             (Some(Wait::Approval(_)), _) => Replies::Steer,
             _ => Replies::Take,
         };
@@ -162,7 +165,7 @@ impl Agent {
     }
 
     fn takes_replies(&self) -> bool {
-        !matches!(self.task.state().wait, Some(Wait::Approval(_)))
+        self.task.origin.takes_replies() && !matches!(self.task.state().wait, Some(Wait::Approval(_)))
     }
 
     fn reply_state(&self) -> mail::Arrival {

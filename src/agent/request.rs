@@ -84,9 +84,9 @@ impl Models {
     }
 
     async fn ask(&self, task: &Task, question: Question<'_>) -> Result<String, Setback> {
-        let mut retries = Retries::default();
+        let (mut retries, mut parts) = (Retries::default(), task.max_agents());
         loop {
-            let (fault, tokens) = match self.attempt(task, question).await? {
+            let (fault, tokens) = match self.attempt(task, question, parts).await? {
                 Ok(text) => return Ok(text),
                 Err(failed) => failed,
             };
@@ -98,6 +98,8 @@ impl Models {
                 retries.made *= u32::from(std::mem::replace(&mut retries.answered, answered) == answered);
             }
             match fault.kind {
+                // The reply outgrew its share of the tree's budget, so it gets all of it.
+                FaultKind::OutOfBudget => parts = 1,
                 FaultKind::Overflow(_) if !in_turn => return Err(Setback::Overflow),
                 // A server that counts bytes, not tokens, has stumbled over the images.
                 FaultKind::Overflow(None) | FaultKind::RefusedImage
@@ -137,24 +139,33 @@ impl Models {
     }
 
     /// One request with its records. A fault comes with the request's estimated tokens.
-    async fn attempt(&self, task: &Task, question: Question<'_>) -> Result<Result<String, (Fault, u64)>, Halt> {
+    async fn attempt(
+        &self,
+        task: &Task,
+        question: Question<'_>,
+        parts: u64,
+    ) -> Result<Result<String, (Fault, u64)>, Halt> {
         let turn = task.gate.ledger.borrow().take_turn()?;
         if !turn.is_zero() {
             tokio::time::sleep(turn).await;
         }
-        let (model, (request, tokens)) = (self.current()?, self.build(task, question)?);
-        let (reserved, request_bytes) =
-            (Usage { input_tokens: tokens, ..Usage::default() }.priced(model.price), request.bytes());
-        let spent = (task.state().steps, task.state().total_usage());
-        let journal = || task.record(Event::ModelRequested { model: model.id.clone(), reserved });
-        let permit = task.gate.admit_model::<Halt>(spent, (reserved, model.price), journal)?;
+        let model = self.current()?;
+        let (permit, request, reserved) = loop {
+            // It is built anew after a wait, in which a message may have come.
+            let (request, tokens) = self.build(task, question)?;
+            let reserved = Usage { input_tokens: tokens, ..Usage::default() }.priced(model.price);
+            let spent = (task.state().steps, task.state().total_usage());
+            let journal = || task.record(Event::ModelRequested { model: model.id.clone(), reserved });
+            match task.gate.admit_model::<Halt>(spent, (reserved, model.price, parts), journal)? {
+                Some(permit) => break (permit, request, reserved),
+                None => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        };
+        let (tokens, request_bytes) = (reserved.input_tokens, request.bytes());
         let (completion, synced) =
             tokio::join!(model.complete(&permit, request, reserved, self.window(task)?), task.sync_meanwhile());
         synced?;
-        task.gate
-            .ledger
-            .borrow()
-            .settle(reserved, completion.as_ref().map_or_else(|fault| fault.usage, |whole| whole.usage))?;
+        permit.used.set(completion.as_ref().map_or_else(|fault| fault.usage, |whole| whole.usage));
         match completion {
             Ok(Completion { reply, usage, trimmed_to }) => {
                 let text = task.secrets.mask(&reply.text).into_owned();
@@ -168,7 +179,11 @@ impl Models {
             }
             Err(fault) => {
                 task.record(Event::ModelFailed { error: format!("{}: {fault}", model.id), usage: fault.usage })?;
-                match permit.as_ref().filter(|_| fault.kind == FaultKind::OutOfBudget) {
+                match permit
+                    .allowance
+                    .as_ref()
+                    .filter(|allowance| fault.kind == FaultKind::OutOfBudget && !allowance.is_share)
+                {
                     Some(allowance) => Err(allowance.limit.clone().into()),
                     None => Ok(Err((fault, tokens))),
                 }

@@ -53,10 +53,13 @@ pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, mut items,
         let lines = run::read_piped(text::INPUT_LIMIT / 2)?;
         items = lines.lines().filter(|line| !line.trim().is_empty()).map(String::from).collect();
     }
+    if [&input].into_iter().chain(&reduce).chain(&items).any(|text| text.trim().is_empty()) {
+        return Err(Error::usage("--input, --reduce or one of the items is empty"));
+    }
     let mut launch = flags.launch(out.as_deref(), None)?;
     let (count, reduces) = (items.len() as u64, reduce.is_some());
-    let each = for_each_item(&mut launch)?;
-    let input = Some(json!(Job { input, items, reduce, each }).to_string());
+    let (each, digest) = for_each_item(&mut launch)?;
+    let input = Some(json!(Job { input, items, reduce, each, digest }).to_string());
     let launch = Launch { input, agent: Some(map::AGENT.into()), scale: count, jobs: jobs.map(Into::into), ..launch };
 
     let (background, bar) = (launch.background, ProgressBar::new(count));
@@ -68,13 +71,17 @@ pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, mut items,
     }
     let done = report.status.state == Phase::Done;
     if flags.json || !reduces {
-        match place {
+        let all_done = match place {
             Place::Outside(home) => {
                 print_rows(map::rows(home, &State::load(&home.task_journal(&report.status.id))?)?, flags.json)?
             }
             Place::Inside(desk) => {
                 print_rows(desk::send::<Vec<Row>>(desk, &Errand::Rows(report.dir.clone()))?.into_iter(), flags.json)?
             }
+        };
+        if done && !all_done {
+            return Err(Error::fault("an item's task was continued after the map, and is not done")
+                .hint("run that task again, or pass --again"));
         }
     }
     if done && reduces && flags.json {
@@ -87,18 +94,22 @@ pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, mut items,
 }
 
 /// The agent and the checks are those of each item, not of the map.
-fn for_each_item(launch: &mut Launch) -> Result<Map<String, Value>> {
+fn for_each_item(launch: &mut Launch) -> Result<(Map<String, Value>, String)> {
     let agent =
         launch.agent.take().map(|name| crate::script::source::load(&name, &launch.cwd, &|_| true)).transpose()?;
     launch.schema.iter().try_for_each(|schema| crate::agent::compile_schema(schema).map(drop))?;
     launch.shared = agent.iter().flat_map(|script| script.files.clone()).collect();
     let checks = Some(std::mem::take(&mut launch.done_when)).filter(|checks| !checks.is_empty());
+    let digest = crate::task::digest("", agent.as_ref());
     let keys = [
         ("agent", json!(agent.map(|script| script.name))),
-        ("output_schema", json!(launch.schema.take())),
+        ("output_schema", json!(launch.schema.take().map(|schema| schema.to_string()))),
         ("done_when", json!(checks)),
     ];
-    Ok(keys.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect())
+    Ok((
+        keys.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect(),
+        digest,
+    ))
 }
 
 /// On a terminal a bar, and everywhere a line for each item that goes wrong.
@@ -121,11 +132,14 @@ fn progress(bar: ProgressBar) -> Progress {
     })
 }
 
-fn print_rows(rows: impl Iterator<Item = Row>, json: bool) -> Result<()> {
+/// Says whether all are done.
+fn print_rows(rows: impl Iterator<Item = Row>, json: bool) -> Result<bool> {
+    let mut all_done = true;
     let line = |row: Row| match &row.result {
         _ if json => Some(json!(row).to_string()),
         Value::String(answer) => Some(answer.clone()),
         value => (row.state == "done").then(|| value.to_string()),
     };
-    output::print(rows.filter_map(line))
+    output::print(rows.inspect(|row| all_done &= row.state == "done").filter_map(line))?;
+    Ok(all_done)
 }

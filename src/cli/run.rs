@@ -72,7 +72,7 @@ pub async fn start(place: &Place, mut launch: Launch, wait: Span, progress: Prog
     let agent = Agent::open(home.clone(), launch, progress).inspect_err(tidy)?;
     let working = agent.start()?;
     if !working && agent.task.state().phase == Phase::Done {
-        say("this task is done, so this is its stored answer; a reply.txt continues it, and --again starts anew");
+        say("this task is done, so this is its stored answer; --again starts anew");
     }
     agent.run(working, wait.0, None).await?;
     Ok(agent.task.state().report())

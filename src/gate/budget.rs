@@ -110,6 +110,8 @@ impl Exceeded {
 pub struct Allowance {
     pub output_tokens: u64,
     pub limit: Exceeded,
+    /// More is left, but other agents of the tree need it too.
+    pub is_share: bool,
 }
 
 /// Makes a budget of two, by one rule for every limit.
@@ -169,12 +171,13 @@ impl Budget {
         let by_tokens = self.tokens.map(|most| Allowance {
             output_tokens: most.saturating_sub(spent.tokens().saturating_add(input.tokens())),
             limit: Exceeded::new(format_args!("{most} tokens"), "--max-tokens"),
+            is_share: false,
         });
         let by_money = self.usd.map(|Dollars(most)| {
             let per_token = Usage { output_tokens: 1, ..input }.priced(price).usd - input.usd;
             // With free output the quotient is infinite, and the cast saturates.
             let output_tokens = ((most - spent.usd - input.usd) / per_token) as u64;
-            Allowance { output_tokens, limit: Exceeded::new(format_args!("${most}"), "--max-usd") }
+            Allowance { output_tokens, limit: Exceeded::new(format_args!("${most}"), "--max-usd"), is_share: false }
         });
         match by_tokens.into_iter().chain(by_money).min_by_key(|allowance| allowance.output_tokens) {
             Some(allowance) if allowance.output_tokens < SMALLEST_REPLY => Err(allowance.limit),

@@ -16,7 +16,11 @@ use crate::home::Home;
 use crate::home::config::Price;
 
 /// Every version of an account has this length, so one write replaces it.
-const ACCOUNT_BYTES: usize = 512;
+const ACCOUNT_BYTES: usize = 1024;
+/// Rather than get less room for its reply, a request waits for others to end.
+const SMALLEST_SHARE: u64 = 2048;
+/// After this long with no new request, what is still held is a dead process's.
+const LONGEST_HOLD_MS: f64 = 600_000.0;
 /// The gap between a tree's requests after its first 429, and how it changes with each further one and each success.
 const FIRST_GAP_MS: f64 = 20.0;
 const SLOWING: f64 = 1.5;
@@ -28,6 +32,10 @@ struct Account {
     limits: Budget,
     tokens: u64,
     usd: f64,
+    /// The room that requests under way hold for their replies, and when the last of them began.
+    held_tokens: u64,
+    held_usd: f64,
+    held_ms: f64,
     children: u64,
     /// The requests that have been answered.
     answered: u64,
@@ -41,6 +49,11 @@ struct Account {
 pub struct Ledger {
     folder: PathBuf,
     pub accounts: Vec<String>,
+}
+
+pub(super) struct Reservation {
+    pub allowance: Option<Allowance>,
+    pub held: Usage,
 }
 
 fn now_ms() -> f64 {
@@ -59,6 +72,7 @@ impl Ledger {
         self.update(|accounts| {
             if let Some(own) = accounts.last_mut() {
                 (own.limits, own.tokens, own.usd) = (limits, own.tokens.max(spent.tokens()), own.usd.max(spent.usd));
+                (own.held_tokens, own.held_usd) = (0, 0.0);
             }
         })
     }
@@ -69,6 +83,9 @@ impl Ledger {
         files.first().map_or(Ok(()), fs2::FileExt::lock_exclusive).at(&self.folder)?;
         let read = |file: &File| serde_json::from_reader(std::io::BufReader::new(file)).unwrap_or_default();
         let mut accounts: Vec<Account> = files.iter().map(read).collect();
+        for account in accounts.iter_mut().filter(|account| now_ms() > account.held_ms + LONGEST_HOLD_MS) {
+            (account.held_tokens, account.held_usd) = (0, 0.0);
+        }
         let outcome = change(&mut accounts);
         for (file, account) in files.iter().zip(accounts) {
             let text = serde_json::to_string(&account).at(&self.folder)?;
@@ -77,24 +94,54 @@ impl Ledger {
         Ok(outcome)
     }
 
-    /// Books a request's input if every account can bear it. A process that dies leaves it booked.
-    pub(super) fn reserve(&self, input: Usage, price: Option<Price>) -> Result<Result<Vec<Allowance>, Exceeded>> {
+    /// Books a request's input, and holds room for its reply: one of `parts` of what is free. `None` means
+    /// that other requests hold the room for now. A process that dies leaves its input booked.
+    pub(super) fn reserve(
+        &self,
+        input: Usage,
+        price: Option<Price>,
+        parts: u64,
+    ) -> Result<Result<Option<Reservation>, Exceeded>> {
         self.update(|accounts| {
-            let allow = |account: &Account| {
-                let spent = Usage { input_tokens: account.tokens, usd: account.usd, ..Usage::default() };
-                Budget { steps: None, ..account.limits }.allow(0, spent, input, price)
+            let least = |accounts: &[Account], with_holds: bool| {
+                let allowances =
+                    accounts.iter().filter_map(|account| account.allow(input, price, with_holds).transpose());
+                allowances
+                    .collect::<Result<Vec<_>, _>>()
+                    .map(|all| all.into_iter().min_by_key(|allowance| allowance.output_tokens))
             };
-            let allowances =
-                accounts.iter().filter_map(|account| allow(account).transpose()).collect::<Result<_, _>>()?;
-            accounts.iter_mut().for_each(|account| account.book(Usage::default(), input));
-            Ok(allowances)
+            let mut reservation = Reservation { allowance: least(accounts, false)?, held: Usage::default() };
+            if let Some(allowance) = &mut reservation.allowance {
+                let (all, free) = (
+                    allowance.output_tokens,
+                    least(accounts, true).ok().flatten().map_or(0, |free| free.output_tokens),
+                );
+                let needed = if parts > 1 { all.min(SMALLEST_SHARE) } else { all };
+                if free < needed {
+                    return Ok(None);
+                }
+                allowance.output_tokens = (free / parts).max(needed);
+                allowance.is_share = allowance.output_tokens < all;
+                let output_tokens = allowance.output_tokens.min(u32::MAX.into());
+                reservation.held = Usage { output_tokens, ..input }.priced(price).beyond(input);
+            }
+            for account in accounts {
+                account.book(Usage::default(), input);
+                account.held_tokens += reservation.held.tokens();
+                (account.held_usd, account.held_ms) = (account.held_usd + reservation.held.usd, now_ms());
+            }
+            Ok(Some(reservation))
         })
     }
 
     /// Replaces a reservation with what the request really used.
-    pub fn settle(&self, reserved: Usage, used: Usage) -> Result<()> {
+    pub(super) fn settle(&self, reserved: Usage, held: Usage, used: Usage) -> Result<()> {
         self.update(|accounts| {
-            accounts.iter_mut().for_each(|account| account.book(reserved, used));
+            for account in accounts.iter_mut() {
+                account.book(reserved, used);
+                account.held_tokens = account.held_tokens.saturating_sub(held.tokens());
+                account.held_usd = if account.held_tokens == 0 { 0.0 } else { (account.held_usd - held.usd).max(0.0) };
+            }
             if let Some(root) = accounts.first_mut().filter(|_| used.output_tokens > 0) {
                 root.answered += 1;
                 root.gap_ms = Some(root.gap_ms * RECOVERY).filter(|gap| *gap >= 1.0).unwrap_or(0.0);
@@ -151,6 +198,12 @@ impl Ledger {
 }
 
 impl Account {
+    fn allow(&self, input: Usage, price: Option<Price>, with_holds: bool) -> Result<Option<Allowance>, Exceeded> {
+        let (tokens, usd) = if with_holds { (self.held_tokens, self.held_usd) } else { (0, 0.0) };
+        let spent = Usage { input_tokens: self.tokens.saturating_add(tokens), usd: self.usd + usd, ..Usage::default() };
+        Budget { steps: None, ..self.limits }.allow(0, spent, input, price)
+    }
+
     fn book(&mut self, taken_back: Usage, added: Usage) {
         self.tokens = self.tokens.saturating_add(added.tokens()).saturating_sub(taken_back.tokens());
         self.usd += added.usd - taken_back.usd;

@@ -12,7 +12,7 @@ mod policy;
 mod reach;
 mod secrets;
 
-use std::cell::{OnceCell, Ref, RefCell};
+use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::ops::Deref;
 use std::rc::Rc;
 
@@ -51,6 +51,23 @@ impl<T> Deref for Permit<T> {
 
     fn deref(&self) -> &T {
         &self.0
+    }
+}
+
+/// A request to a model. However it ends, it settles with the ledger.
+pub struct ModelCall<'a> {
+    pub allowance: Option<Allowance>,
+    /// What it cost, which is its input until more is known.
+    pub used: Cell<Usage>,
+    gate: &'a Gate,
+    input: Usage,
+    held: Usage,
+}
+
+impl Drop for ModelCall<'_> {
+    fn drop(&mut self) {
+        // A ledger that cannot be written fails the next reservation.
+        let _ = self.gate.ledger.borrow().settle(self.input, self.held, self.used.get());
     }
 }
 
@@ -120,18 +137,20 @@ impl Gate {
         Ok(Permit(effect))
     }
 
-    /// Admits a request to a model, whose input is reserved on top of what is spent.
+    /// Admits a request to a model, whose input is reserved on top of what is spent. Its reply gets one
+    /// of `parts` of the tree's room. `None` means that it must wait for other requests to end.
     pub fn admit_model<E: From<Exceeded> + From<Error>>(
         &self,
         (steps, spent): (u64, Usage),
-        (input, price): (Usage, Option<Price>),
+        (input, price, parts): (Usage, Option<Price>, u64),
         journal: impl FnOnce() -> Result<()>,
-    ) -> Result<Permit<Option<Allowance>>, E> {
+    ) -> Result<Option<Permit<ModelCall<'_>>>, E> {
         let own = self.budget.allow(steps, spent, input, price)?;
-        let shared = self.ledger.borrow().reserve(input, price)??;
-        let allowance = own.into_iter().chain(shared).min_by_key(|allowance| allowance.output_tokens);
+        let Some(shared) = self.ledger.borrow().reserve(input, price, parts)?? else { return Ok(None) };
+        let allowance = own.into_iter().chain(shared.allowance).min_by_key(|allowance| allowance.output_tokens);
+        let call = ModelCall { allowance, used: input.into(), gate: self, input, held: shared.held };
         journal()?;
-        Ok(Permit(allowance))
+        Ok(Some(Permit(call)))
     }
 
     /// Adds what a person has approved. It holds for commands from their next sandbox on.

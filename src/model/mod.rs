@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 use url::Url;
 
 use crate::error::with_sources;
-use crate::gate::{Allowance, Permit, Usage};
+use crate::gate::{ModelCall, Permit, Usage};
 use crate::home::config::{Price, Wire};
 use crate::task::conversation::{Call, Reply, Turn};
 use crate::units::Span;
@@ -114,12 +114,12 @@ impl Model {
     /// Sends one request. `input` is its estimated size, for a server that does not say.
     pub async fn complete(
         &self,
-        permit: &Permit<Option<Allowance>>,
+        permit: &Permit<ModelCall<'_>>,
         request: Request,
         input: Usage,
         window: Option<u64>,
     ) -> Result<Completion, Fault> {
-        let allowed = permit.as_ref().map_or(u64::MAX, |allowance| allowance.output_tokens);
+        let allowed = permit.allowance.as_ref().map_or(u64::MAX, |allowance| allowance.output_tokens);
         let room = window.map_or(u64::MAX, |window| window.saturating_sub(input.input_tokens * 5 / 4).max(1024));
         let limited = self.always_limit_output || allowed < self.max_output_tokens.unwrap_or(VAST_OUTPUT);
         let limit = limited.then(|| self.max_output_tokens.unwrap_or(MODEST_OUTPUT).min(room).min(allowed));

@@ -42,7 +42,8 @@ pub(super) struct Transcript {
 impl Request {
     /// The size from which its tokens are estimated.
     pub fn bytes(&self) -> u64 {
-        (self.body.len() as u64).saturating_sub(self.image_excess)
+        const END: u64 = 40;
+        (self.body.len() as u64 + END).saturating_sub(self.image_excess)
     }
 
     fn push(&mut self, entry: &Value) {

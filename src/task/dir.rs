@@ -62,7 +62,11 @@ impl TaskDir {
     }
 
     pub fn spec(&self) -> Result<Spec> {
-        let text = self.read_text(SPEC, SETTINGS_LIMIT)?.filter(|text| !text.trim().is_empty());
+        let text = self.read_text(SPEC, SETTINGS_LIMIT)?;
+        // A failed export must not pass for a task without checks.
+        if text.as_ref().is_some_and(|text| text.trim().is_empty()) {
+            return Err("is empty; write {} into it, or remove it").input_at(self.path.join(SPEC));
+        }
         text.map_or(Ok(Spec::default()), |text| text::parse_json(&text)).input_at(self.path.join(SPEC))
     }
 

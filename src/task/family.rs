@@ -50,6 +50,7 @@ impl Child {
     }
 
     pub async fn ended(&mut self, task: &Task) -> Result<Report> {
+        self.accepted(task).await?;
         self.reach(task, |progress| &progress.ended).await
     }
 
@@ -126,6 +127,9 @@ impl Task {
     /// Comes before the first child. The sandbox's warden then knows the protected paths as no child has seen them.
     pub async fn prepare_for_children(&self) -> Result<()> {
         self.open_account()?;
+        if !self.has_running_children() {
+            self.take_slot().await?;
+        }
         let guards = self.origin.lineage.ancestors.is_empty() || !self.settings.spec.protect.is_empty();
         if guards
             && self.gate.offers("shell")
@@ -221,6 +225,37 @@ impl Task {
         events.into_iter().try_for_each(|event| self.record(event))
     }
 
+    /// Gives the children that were running when this task was killed their outcome, and counts their spend.
+    pub(super) fn record_orphans(&self) -> Result<()> {
+        let orphans: Vec<_> = self
+            .state()
+            .children
+            .values()
+            .filter(|child| child.phase == Phase::Interrupted)
+            .map(|child| child.id.clone())
+            .collect();
+        for state in orphans.iter().filter_map(|id| State::load(&self.home.task_journal(id)).ok()) {
+            let Report { dir, status, .. } = as_ended(state.report(), None);
+            self.record(Event::ChildEnded { dir, status: status.into() })?;
+        }
+        Ok(())
+    }
+
+    /// Stops the children that are parked, so that their requests leave the queue.
+    pub(super) async fn stop_parked_children(&self) {
+        let parked: Vec<_> = self
+            .state()
+            .children
+            .values()
+            .filter(|child| child.approval.is_some())
+            .map(|child| child.id.clone())
+            .collect();
+        for id in parked {
+            // One whose directory has changed cannot run anyway.
+            let _ = super::remote::stop(&self.home, &id).await;
+        }
+    }
+
     /// Passes an instruction on to the running children.
     pub(super) fn tell_children(&self, text: &str) {
         for messages in self.family.running.borrow().values().filter_map(|running| running.messages.as_ref()) {
@@ -280,7 +315,10 @@ async fn supervise(
 /// The journal tells how far a child got that could not say so itself.
 fn outcome_of_the_dead(accepted: Report, journals: &Path, fault: Option<Error>) -> Report {
     let journal = journals.with_file_name(format!("{}.jsonl", accepted.status.id));
-    let mut report = State::load(&journal).map_or(accepted, |state| state.report());
+    as_ended(State::load(&journal).map_or(accepted, |state| state.report()), fault)
+}
+
+fn as_ended(mut report: Report, fault: Option<Error>) -> Report {
     if report.status.state == Phase::Running {
         let error = fault.map_or("interrupted: its process was killed".into(), |fault| fault.to_string());
         (report.status.state, report.status.error) = (Phase::Failed, Some(error));

@@ -10,6 +10,7 @@ pub mod index;
 pub mod launch;
 pub mod mail;
 mod prepare;
+mod publish;
 pub mod remote;
 mod repeats;
 pub mod settings;
@@ -27,7 +28,7 @@ use crate::home::Home;
 use crate::journal::Writer;
 use dir::TaskDir;
 use event::{Event, Halt, Message, MessageKind, Record, Subject, Wait};
-pub use prepare::{Prepared, Start};
+pub use prepare::{Prepared, Start, digest};
 use settings::{Origin, Settings};
 use state::State;
 use status::Phase;
@@ -51,11 +52,7 @@ pub struct Task {
     clock: Cell<Option<(Instant, Duration)>>,
     /// Whether a loss of power could no longer make this run look as if it had never begun.
     anchored: Cell<bool>,
-    /// When `status.json` was written, and whether there have been records since.
-    published: Cell<Option<Instant>>,
-    stale: Cell<bool>,
-    shown: RefCell<Option<status::Status>>,
-    changed: tokio::sync::Notify,
+    display: publish::Display,
 }
 
 impl Task {
@@ -95,7 +92,7 @@ impl Task {
             Start::Again(state) => (*state, None),
         };
         gate.grant(&state.grants);
-        let (origin, family, (clock, anchored, published, stale, shown, changed)) = Default::default();
+        let (origin, family, clock, anchored, display) = Default::default();
         let (dir, state) = (dir.into(), state.into());
         let mut task = Self {
             home,
@@ -110,10 +107,7 @@ impl Task {
             progress,
             clock,
             anchored,
-            published,
-            stale,
-            shown,
-            changed,
+            display,
         };
         if let Some(created) = created {
             task.record(created)?;
@@ -165,8 +159,7 @@ impl Task {
         let lines = account::lines(&record.event, self.settings.verbose);
         lines.iter().for_each(|lines| progress(&record.event, lines));
         state.apply(record);
-        self.stale.set(true);
-        self.changed.notify_one();
+        self.display.fall_behind();
         Ok(lines)
     }
 
@@ -213,6 +206,7 @@ impl Task {
         self.dir.borrow().remove(dir::RESULT)?;
         self.record(Event::Started(self.settings.clone().into()))?;
         self.run_clock(true);
+        self.record_orphans()?;
         if !is_first {
             self.announce(false)?;
         }
@@ -222,6 +216,9 @@ impl Task {
     /// Every task ends here, whatever started it and however it ended.
     pub async fn finish(&self, ending: Result<String, Halt>) -> Result<()> {
         let joined = self.join_children(true).await;
+        if let Err(Halt::Stopped(_)) = ending {
+            self.stop_parked_children().await;
+        }
         self.end_sandbox().await.and(joined)?;
         self.release_slot();
         let lines = self.append(ending.map_or_else(Event::from, |result| Event::Done { result }), &|_, _| {})?;
@@ -230,63 +227,6 @@ impl Task {
         self.publish_ending()?;
         // A caller that sees the marker finds the result and the status already there.
         lines.map_or(Ok(()), |lines| self.dir.borrow_mut().add_to_account(&lines))
-    }
-
-    fn publish_ending(&self) -> Result<()> {
-        self.announce(true)?;
-        let dir = self.dir.borrow();
-        match &self.state().result {
-            _ if dir.is_gone() => return Ok(()),
-            Some(result) => dir.write(dir::RESULT, result.as_bytes()).map(drop)?,
-            None => dir.remove(dir::RESULT).map(drop)?,
-        }
-        self.publish_status()
-    }
-
-    /// Keeps the flags that a resting task was given, and brings its directory in line with its journal,
-    /// which a crash may have left ahead.
-    pub fn reconcile(&self) -> Result<()> {
-        let last = self.state().settings.clone();
-        if *last != (Settings { verbose: last.verbose, ..self.settings.clone() }) {
-            self.record(Event::Configured(self.settings.clone().into()))?;
-            self.journal.borrow_mut().sync()?;
-        }
-        let (state, dir) = (self.state(), self.dir.borrow());
-        let result_holds = state.result.as_ref().is_none_or(|result| dir.holds(dir::RESULT, result.as_bytes()));
-        let status_holds = dir.holds(dir::STATUS, dir::status_text(&state.status()).as_bytes());
-        let marked = state.phase == Phase::Waiting && state.status().question.is_none()
-            || dir.account_ends_with(account::ROUND_END);
-        drop(dir);
-        if !(result_holds && status_holds) {
-            self.journal.borrow_mut().sync()?;
-            self.publish_ending()?;
-        }
-        if marked { Ok(()) } else { self.rebuild_account() }
-    }
-
-    /// Returns once `status.json` is behind the journal.
-    pub async fn changed(&self) {
-        while !self.stale.get() {
-            self.changed.notified().await;
-        }
-    }
-
-    pub fn publish_status_unless_fresh(&self, age: Duration) -> Result<()> {
-        let due = self.stale.get() && self.published.get().is_none_or(|time| time.elapsed() >= age);
-        if due && self.shown.borrow().as_ref() != Some(&self.state().status()) {
-            return self.publish_status();
-        }
-        self.stale.set(self.stale.get() && !due);
-        Ok(())
-    }
-
-    fn publish_status(&self) -> Result<()> {
-        self.published.set(Some(Instant::now()));
-        self.stale.set(false);
-        self.shown.replace(Some(self.state().status()));
-        let dir = self.dir.borrow();
-        let written = dir.write(dir::STATUS, dir::status_text(&self.state().status()).as_bytes());
-        if dir.is_gone() { Ok(()) } else { written.map(drop) }
     }
 
     /// The calls that a Lua agent has made in this round. Only the journal keeps them all.
@@ -325,29 +265,6 @@ impl Task {
         let notes = self.gate.end_sandbox().await;
         self.mend_dir(true)?;
         notes.into_iter().try_for_each(|note| self.notice(note))
-    }
-
-    /// Undoes what a command did to eva's own files, where no mount could keep it from them.
-    pub fn mend_dir(&self, thoroughly: bool) -> Result<()> {
-        if !self.gate.exposes_task_dir() {
-            return Ok(());
-        }
-        let replaced = self.dir.borrow_mut().reclaim()?;
-        if replaced || thoroughly || !self.dir.borrow().account_is_intact() {
-            self.rebuild_account()?;
-        }
-        self.publish_status()
-    }
-
-    fn rebuild_account(&self) -> Result<()> {
-        let account = account::rebuild(&self.home.task_journal(&self.origin.id))?;
-        let mut dir = self.dir.borrow_mut();
-        // An unchanged file stays the one that `tail -f` has open.
-        if dir.account_is_intact() && dir.holds(dir::OUTPUT, account.as_bytes()) {
-            Ok(())
-        } else {
-            dir.restart_account(&account)
-        }
     }
 
     /// The time that counts against the budget.

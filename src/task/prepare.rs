@@ -2,16 +2,21 @@
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
+use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use super::dir::{self, TaskDir};
 use super::settings::{Launch, Origin, Script, Settings};
 use super::state::State;
-use crate::error::{At, Error, Result};
+use crate::error::{At, Error, Kind, Result};
 use crate::folder::MayRead;
 use crate::home::Home;
+use crate::text::{SETTINGS_LIMIT, parse_json};
 use crate::units::new_id;
+
+const PREDECESSORS_TIME: Duration = Duration::from_secs(10);
 
 /// A locked directory whose files have all been read and found good.
 pub struct Prepared {
@@ -44,14 +49,21 @@ impl Prepared {
         if given.as_ref().is_some_and(|input| input.trim().is_empty()) {
             return Err(Error::usage("the task's text is empty").hint("say what is to be done"));
         }
-        let dir = TaskDir::lock(&launch.dir, given.is_some())?;
+        let began = Instant::now();
+        let dir = loop {
+            match TaskDir::lock(&launch.dir, given.is_some()) {
+                // The child of a parent that was killed a moment ago is still stopping.
+                Err(error)
+                    if error.kind == Kind::Busy && launch.parent.is_some() && began.elapsed() < PREDECESSORS_TIME =>
+                {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                locked => break locked?,
+            }
+        };
         let on_disk = dir.input();
         let new_input = given.filter(|given| on_disk.as_ref().ok() != Some(given));
         let input = new_input.clone().map_or(on_disk, Ok)?;
-        let new_spec = launch.spec.as_ref().map(|spec| format!("{:#}\n", serde_json::json!(spec)));
-        let spec =
-            new_spec.as_deref().map_or_else(|| dir.spec(), |text| crate::text::parse_json(text).input_at(dir::SPEC))?;
-
         let lineage = launch.parent.as_ref().map(|parent| parent.lineage.clone());
         let earlier = match &lineage {
             _ if launch.again => None,
@@ -62,6 +74,17 @@ impl Prepared {
                 .filter(|state| state.origin.lineage.ancestors == lineage.ancestors),
             None => earlier_task(&dir, &home)?,
         };
+        // The keys that a parent gives for a child that goes on are added to those that it has.
+        let new_spec = launch.spec.clone().map(|given| {
+            let had = earlier
+                .as_ref()
+                .filter(|_| new_input.is_none())
+                .and_then(|_| dir.read_text(dir::SPEC, SETTINGS_LIMIT).ok()?);
+            let mut keys: Map<_, _> = had.and_then(|text| parse_json(&text).ok()).unwrap_or_default();
+            keys.extend(given);
+            format!("{:#}\n", Value::from(keys))
+        });
+        let spec = new_spec.as_deref().map_or_else(|| dir.spec(), |text| parse_json(text).input_at(dir::SPEC))?;
         let from_flag = launch.agent.as_ref().or(earlier.as_ref().and_then(|state| state.settings.agent_flag.as_ref()));
         let named = from_flag.map(|name| (name, &launch.cwd)).or(spec.agent.as_ref().map(|name| (name, &dir.path)));
         let script = named.map(|(name, base)| load_script(name, base, &|path| launch.may_read(path))).transpose()?;
@@ -162,7 +185,7 @@ fn earlier_task(dir: &TaskDir, home: &Home) -> Result<Option<State>> {
     }
 }
 
-fn digest(input: &str, script: Option<&Script>) -> String {
+pub fn digest(input: &str, script: Option<&Script>) -> String {
     let sources = script.map(|script| (&script.source, &script.modules));
     hex::encode(Sha256::digest(serde_json::json!([input.trim_end(), sources]).to_string()))
 }

@@ -92,6 +92,10 @@ pub struct Untaken {
 pub async fn reply(home: &Home, id: &str, text: &str) -> Result<Option<Untaken>> {
     let (state, alive) = follow(home, id, |_| true).await?;
     let (folder, steers) = (folder_of(&state)?, alive && state.phase == Phase::Running);
+    if !steers && !state.origin.takes_replies() {
+        return Err(Error::usage("a map takes no reply")
+            .hint(format!("reply to an item, such as {}", state.origin.child_dir("0").display())));
+    }
     let letter = mail::post(home, id, &mail::letter_name(steers), text)?;
     bell::ring(&folder);
     let parked = |state: &State| state.status().approval.is_some();

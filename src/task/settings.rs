@@ -87,6 +87,11 @@ impl Origin {
         self.dir.join("tasks").join(name)
     }
 
+    /// A map's input is its job, which no reply can stand in for.
+    pub fn takes_replies(&self) -> bool {
+        self.script.as_ref().is_none_or(|script| script.name != "map")
+    }
+
     pub fn root(&self) -> &str {
         self.lineage.ancestors.first().unwrap_or(&self.id)
     }

@@ -28,8 +28,8 @@ pub struct Approval {
 pub struct Answered {
     pub call: u64,
     pub result: Result<Value, String>,
-    /// Whether it is tried again if the script fails right after it.
-    retry: bool,
+    /// Whether it is tried again if the script fails right after it. A look at the clock or a line in the log says nothing.
+    retry: Option<bool>,
     is_spawn: bool,
 }
 
@@ -44,7 +44,7 @@ pub struct ChildState {
     pub approval: Option<String>,
     /// Whether the agent knows how it ended.
     pub heard: bool,
-    /// Whether it ended in this run of the parent.
+    /// Whether it was started in this run of the parent.
     pub recent: bool,
 }
 
@@ -104,6 +104,8 @@ pub struct State {
 
     /// The text that a Lua agent works on in this round, and the calls that it has made.
     pub script_input: String,
+    /// Unlike `round`, this stays the same when a question is answered.
+    pub script_round: u64,
     pub answered: Vec<Answered>,
     prompted: u64,
 }
@@ -214,7 +216,7 @@ impl State {
                         (self.reply_seq, self.measured) = (seq, Some((usage.input_tokens, request_bytes)));
                         self.conversation.turns.push(Turn::Assistant(reply));
                     }
-                    Purpose::Script => self.remember(self.prompted, Ok(reply.text.into())),
+                    Purpose::Script => self.remember(self.prompted, Ok(reply.text.into()), Some(false)),
                     Purpose::Summary => {}
                 }
                 self.settle(usage);
@@ -241,28 +243,36 @@ impl State {
                 self.conversation.rewrite(rewrite, &self.origin.dir, &[&self.notes[..], &self.answers].concat())
             }
             Event::WindowMeasured { model, tokens } => self.window = Some((model, tokens)),
-            Event::ScriptAnswered { call, value } => self.remember(call.fingerprint(), Ok(value)),
+            Event::ScriptAnswered { call, value } => self.remember(call.fingerprint(), Ok(value), None),
             Event::ScriptPrompted(call) => self.prompted = call.fingerprint(),
             // The call that ended the script is tried again in the next run, unless it may have happened.
             Event::ScriptRaised { .. } => {
-                self.spawns -= u64::from(self.answered.pop_if(|last| last.retry).is_some_and(|last| last.is_spawn))
+                let last = self.answered.iter().rposition(|answered| answered.retry.is_some());
+                if let Some(at) = last.filter(|&at| self.answered[at].retry == Some(true)) {
+                    self.spawns -= u64::from(self.answered[at].is_spawn);
+                    self.answered.truncate(at);
+                }
             }
             Event::ChildStarted { dir, id } => {
                 let earlier = self.children.remove(&dir).filter(|child| child.id == id).unwrap_or_default();
                 self.spawned.push(dir.clone());
-                self.children.insert(dir, ChildState { id, usage: earlier.usage, ..ChildState::default() });
+                self.children
+                    .insert(dir, ChildState { id, usage: earlier.usage, recent: true, ..ChildState::default() });
             }
             Event::ChildEnded { dir, status } => {
                 let Status { id, state: phase, usage, error, question, approval, .. } = *status;
-                let child =
-                    ChildState { id, phase, usage, detail: error.or(question), approval, heard: false, recent: true };
+                let recent = self.children.get(&dir).is_some_and(|child| child.recent);
+                let child = ChildState { id, phase, usage, detail: error.or(question), approval, heard: false, recent };
                 let counted = self.children.insert(dir, child).unwrap_or_default().usage;
                 self.children_usage += usage.beyond(counted);
             }
             Event::ChildRefused { dir, error } => {
                 self.spawned.push(dir.clone());
                 let child = self.children.entry(dir).or_default();
-                (child.phase, child.detail, child.approval, child.heard) = (Phase::Failed, Some(error), None, true);
+                if child.phase != Phase::Done {
+                    (child.phase, child.detail, child.approval) = (Phase::Failed, Some(error), None);
+                    child.heard |= child.id.is_empty();
+                }
             }
             Event::ChildReported { dir } => self.children.entry(dir).or_default().heard = true,
             Event::Done { result } => (self.phase, self.result, self.wait) = (Phase::Done, Some(result), None),
@@ -286,6 +296,7 @@ impl State {
         self.wait = None;
         if self.is_scripted() {
             (self.script_input, self.open_call) = (text, None);
+            self.script_round += 1;
             self.answered.clear();
         } else {
             self.say(Text { text, lasting: true });
@@ -353,14 +364,14 @@ impl State {
         let call = call.map_or(0, |call| call.fingerprint());
         if self.is_scripted() {
             let result = if ended == Ended::Ok { Ok(text.into()) } else { Err(text) };
-            self.answered.push(Answered { call, result, retry: ended == Ended::Failed || !all_done, is_spawn });
+            self.answered.push(Answered { call, result, retry: Some(ended == Ended::Failed || !all_done), is_spawn });
         } else {
             self.repeats.see(call, &text, ended);
             self.conversation.add_result(ToolResult { id, seq, text, image, ended });
         }
     }
 
-    fn remember(&mut self, call: u64, result: Result<Value, String>) {
-        self.answered.push(Answered { call, result, retry: false, is_spawn: false });
+    fn remember(&mut self, call: u64, result: Result<Value, String>, retry: Option<bool>) {
+        self.answered.push(Answered { call, result, retry, is_spawn: false });
     }
 }

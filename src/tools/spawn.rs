@@ -110,8 +110,13 @@ impl Plan {
             let mut job: Job = serde_path_to_error::deserialize(given).map_err(|error| fault(error.to_string()))?;
             job.reply.take_if(|reply| reply.trim().is_empty());
             job.spec.retain(|_, value| !value.is_null() && value != "");
+            // A Lua table cannot hold a schema's `null`, so a schema may come as its text.
+            if let Some(text) = job.spec.get("output_schema").and_then(Value::as_str) {
+                job.spec["output_schema"] = text::parse_json(text).map_err(fault)?;
+            }
             serde_path_to_error::deserialize::<_, Spec>(Value::from(job.spec.clone()))
                 .map_err(|error| fault(error.to_string()))?;
+            job.spec.retain(|_, value| *value != json!([]));
             // The number is the same when the call is made again after a crash.
             let name = job.name.take().unwrap_or_else(|| format!("{}.{}", task.state().spawns + 1, at + 1));
             if name.is_empty()
@@ -217,13 +222,15 @@ fn launch_for(task: &Task, dir: PathBuf, job: &Job) -> Result<Launch, String> {
     let mut input = job.input.clone().filter(|input| !input.trim().is_empty());
     // A reply continues a child, which another input would replace.
     input.take_if(|_| known && job.reply.is_some());
+    let mut reply = job.reply.clone();
     for earlier in &job.after {
         let child = state.children.get(&task.origin.child_dir(earlier)).filter(|child| child.phase == Phase::Done);
         let answer = child.and_then(|child| answer_of(&task.home, &child.id).ok().flatten());
         let answer = answer.ok_or_else(|| format!("it comes after {earlier}, which is not done"))?;
         input
             .iter_mut()
-            .for_each(|input| *input += &format!("\n\n<answer from=\"{earlier}\">\n{}\n</answer>", answer.trim_end()));
+            .chain(&mut reply)
+            .for_each(|text| *text += &format!("\n\n<answer from=\"{earlier}\">\n{}\n</answer>", answer.trim_end()));
     }
     let mut spec = job.spec.clone();
     for key in ["agent", "policy"] {
@@ -234,8 +241,8 @@ fn launch_for(task: &Task, dir: PathBuf, job: &Job) -> Result<Launch, String> {
     let receipt = format!("{}-{}", task.origin.id, state.spawns);
     Ok(Launch {
         cwd: task.origin.workspace.clone(),
-        spec: (!known || !spec.is_empty()).then_some(spec),
-        reply: job.reply.clone().map(|text| (receipt, text)),
+        spec: Some(spec),
+        reply: reply.map(|text| (receipt, text)),
         verbose: task.settings.verbose,
         dir,
         input,

@@ -304,3 +304,52 @@ fn the_plan_agent_gives_up() {
     assert_has(&world.run(&["--agent", "plan"]).stderr, &["not reached in 3 plans", "cycle"]);
     assert_eq!(model.count(), 3);
 }
+
+#[test]
+fn the_plan_agent_goes_on_after_a_question() {
+    let world = World::new();
+    let _model = world.scripted(|request| match (request.user().starts_with("Plan"), request.results().first()) {
+        (true, None) => call("ask", json!({"question": "Which file?"})),
+        (true, Some(file)) => packet("low", json!([step("one", &format!("touch {file}"), &[], "true")])),
+        _ => obedient(request),
+    });
+    assert_eq!(world.run(&["--agent", "plan"]).code, 3);
+    put(world.task.join("reply.txt"), "chosen");
+    assert!(world.run(&[]).code == 0 && world.work.join("chosen").exists());
+}
+
+#[test]
+fn a_script_is_not_done_until_its_background_child_is() {
+    let world = World::new();
+    world.lua("eva.call('shell', { command = 'eva run --background job' })");
+    let _broken = world.model([Answer::error(400, "no")]);
+    assert_eq!([world.run(&[]).code, world.run(&[]).code], [1, 1]);
+    let model = world.model([say("ok")]);
+    assert_eq!((world.run(&[]).code, model.count()), (0, 1));
+}
+
+#[test]
+fn a_child_that_goes_on_keeps_its_keys_and_one_that_starts_anew_does_not() {
+    let world = World::new();
+    let root = [
+        json!([{"name": "w", "input": "first", "policy": "read-only", "done_when": "true"}]),
+        json!([{"name": "r", "input": "review"}, {"name": "w", "reply": "apply", "after": "r", "budget": {"steps": 9}, "done_when": []}]),
+        json!([{"name": "w", "input": "second"}]),
+    ];
+    let _model = family(&world, root.map(spawn).into(), |request| {
+        say(&format!("{} writes={}", request.user(), request.tools.contains(&"write".into())))
+    });
+    assert_has(
+        &world.run(&[]).stdout,
+        &["apply\n\n<answer from=\"r\">\nreview writes=true\n</answer> writes=false", "second writes=true"],
+    );
+}
+
+#[test]
+fn stopping_a_parked_root_takes_its_childrens_requests_off_the_queue() {
+    let world = World::new();
+    let _model = family(&world, vec![spawn(json!(["true"]))], obedient);
+    assert_eq!(world.run(&[&world.policy("[tools]\nask = [\"shell\"]")]).code, 3);
+    assert!(world.eva(&["stop", world.dir()]).code == 0 && world.rows(&["approve"]).is_empty());
+    assert_eq!((world.run(&[]).code, world.rows(&["approve"]).len()), (3, 1));
+}

@@ -97,3 +97,36 @@ fn a_rate_limit_costs_no_item() {
     assert_eq!(world.sh(&format!("seq 70 | {EVA} map --input '{{}}' --policy no-tools")).lines().count(), 70);
     assert!(model.count() < 2 * 70);
 }
+
+#[test]
+fn replies_under_way_together_stay_within_the_budget() {
+    let world = World::new();
+    let _model = world.scripted(|request| {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        let usage = json!({"prompt_tokens": request.raw.len() / 4, "completion_tokens": request.body()["max_tokens"].as_u64().unwrap() - 1});
+        Answer::Events(vec![json!({"choices": [{"delta": {"content": "ok"}, "finish_reason": "stop"}], "usage": usage})])
+    });
+    world.sh(&format!("seq 16 | {EVA} map --input '{{}}' --max-tokens 20000 --out ../task --again || true"));
+    let usage = &world.status()["usage"];
+    assert!(
+        (15_000..=20_000)
+            .contains(&(usage["input_tokens"].as_u64().unwrap() + usage["output_tokens"].as_u64().unwrap())),
+        "{usage}"
+    );
+}
+
+#[test]
+fn a_schema_reaches_each_item_whole_and_a_changed_agent_is_a_new_map() {
+    let world = World::new();
+    put(world.work.join("schema.json"), "{\"const\": null}");
+    for (answer, code) in [("1", 1), ("null", 0), ("2", 1)] {
+        put(world.work.join("a.lua"), format!("function run() return '{answer}' end"));
+        assert_eq!(
+            world
+                .eva(&["map", "--input", "{}", "--agent", "a.lua", "--schema", "schema.json", "--out", "out", "x"])
+                .code,
+            code
+        );
+        assert_eq!(world.eva(&["reply", "out", "More."]).code, 2);
+    }
+}

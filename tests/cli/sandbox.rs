@@ -154,7 +154,7 @@ fn git_runs_nothing_of_the_agents_afterwards() {
         format!("cp -r .git new; printf '{monitor}' >> new/config; rm new/HEAD; echo ../new > .git/commondir"),
         format!("git init -q m; git -C m commit -q --allow-empty -m m; git add m; printf '{monitor}' >> m/.git/config"),
         String::from(
-            "git init -q m; git -C m commit -q --allow-empty -m m; git add m; printf '[user] [core]fsmonitor = touch $HOME/pwned' >> m/.git/config; chmod 300 m"
+            "git init -q m; git -C m commit -q --allow-empty -m m; git add m; printf '[user] [core]fsmonitor = touch $HOME/pwned' >> m/.git/config; chmod 300 m",
         ),
         format!("printf '{hook}' > hooks/post-commit"),
         format!("printf '{monitor}' > second.inc"),

@@ -69,7 +69,8 @@ fn a_second_process_is_turned_away() {
 #[test]
 fn bad_input_is_named_and_nothing_runs_or_is_lost() {
     let too_long = vec![b'x'; (16 << 20) + 1];
-    let cases: [(&str, &[u8], &[&str]); 12] = [
+    let cases: [(&str, &[u8], &[&str]); 13] = [
+        ("task/task.json", b"", &["task.json", "empty"]),
         ("task/task.json", b"{\"protect\": [\"tests/*.sh\"]}", &["protect", "tests/*.sh"]),
         ("task/input.txt", b" \n", &["input.txt", "empty"]),
         ("task/input.txt", b"ok\ncaf\xe9", &["input.txt", "line 2", "UTF-8"]),
