@@ -28,10 +28,11 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// The checkout around a workspace. One at the user's home or above does not count.
+    /// The checkout around a workspace.
     pub fn around(workspace: &Path, user: &Path) -> Option<Self> {
-        let mut candidates = workspace.ancestors().take_while(|above| !user.starts_with(above));
-        let top = candidates.find(|above| above.join(".git").symlink_metadata().is_ok())?;
+        // git passes over an empty `.git`, which other tools leave behind.
+        let is_top = |folder: &&Path| folder.join(".git").is_file() || folder.join(".git/HEAD").exists();
+        let top = super::project::enclosing(workspace, user).find(is_top)?;
         let marker = top.join(".git");
         let own = directory_of(&marker);
         // An agent may have written a pointer, so one that leads out counts only when the other side agrees.

@@ -1,5 +1,6 @@
 //! What cargo, npm and Python's tools need above a workspace that is only a part of a project.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::git;
@@ -14,6 +15,14 @@ const KINDS: [(&str, &str, [&str; 2]); 2] = [
 ];
 const CARGO_LOCK: &str = "Cargo.lock";
 
+/// The workspace and the folders above it that can be its project's. The user's home cannot, nor can a
+/// folder such as /tmp, where anybody could leave a project's mark and so open all that is in it.
+pub fn enclosing<'a>(workspace: &'a Path, user: &'a Path) -> impl Iterator<Item = &'a Path> {
+    let shared =
+        move |folder: &Path| folder != workspace && folder.metadata().map_or(true, |found| found.mode() & 0o002 != 0);
+    workspace.ancestors().take_while(move |folder| !user.starts_with(folder) && !shared(folder))
+}
+
 #[derive(Default)]
 pub struct Surroundings {
     /// The roots of the projects of which the workspace is a member.
@@ -23,9 +32,8 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
-    /// Nothing at the user's home or above it counts.
     pub fn of(workspace: &Path, user: &Path) -> Self {
-        let above = || workspace.ancestors().skip(1).take_while(|folder| !user.starts_with(folder));
+        let above = || enclosing(workspace, user).skip(1);
         let sought = above().flat_map(|folder| SOUGHT.split_whitespace().map(|name| folder.join(name)));
         let mut found = Self {
             files: sought.filter(|file| file.symlink_metadata().is_ok_and(|found| found.is_file())).collect(),

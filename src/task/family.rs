@@ -292,7 +292,7 @@ async fn supervise(
     journals: PathBuf,
 ) {
     let accepted = process.begin(&order).await;
-    drop(order);
+    let Launch { dir, cwd, parent, .. } = order.launch;
     progress.send_modify(|progress| progress.accepted = Some(accepted.clone()));
     let (mut last, mut listening) = (None, true);
     while accepted.is_ok() && last.is_none() {
@@ -305,6 +305,15 @@ async fn supervise(
         }
     }
     let _ = process.child.wait().await;
+    // One that was killed between its journal's ending and its files needs only to be run again.
+    if let (Ok(accepted), Some(None)) = (&accepted, &last)
+        && outcome_of_the_dead(accepted.clone(), &journals, None).status.state == Phase::Done
+        && let Ok(mut again) = Process::spawn()
+    {
+        let launch = Launch { dir, cwd, parent, only: Some(accepted.status.id.clone()), ..Launch::default() };
+        let _ = again.begin(&Order { launch, wait: Default::default() }).await;
+        let _ = again.child.wait().await;
+    }
     let ended = accepted.map(|accepted| match last.flatten() {
         Some(Ok(report)) => report,
         fault => outcome_of_the_dead(accepted, &journals, fault.and_then(Result::err)),

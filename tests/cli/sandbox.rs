@@ -296,3 +296,13 @@ fn git_finds_the_users_setup_through_links_and_includes() {
         assert_eq!(world.shell("git commit -q --allow-empty -m two; git log -1 --format=%an", &[]), "hook-ran\nA\n");
     }
 }
+
+#[test]
+fn a_stray_mark_of_a_project_opens_nothing() {
+    for stray in ["mkdir .git", "git init -q; echo '[workspace]' > Cargo.toml; chmod 1777 ."] {
+        let world = World::new();
+        world.sh(&format!("mkdir mine; touch mine/Cargo.toml; echo private-text > theirs; {stray}"));
+        let told = world.shell(&format!("cat ../theirs; {RAN}"), &["--workspace", "mine"]);
+        assert!(told.contains("ran-42") && !told.contains("private-text"), "{stray}");
+    }
+}
