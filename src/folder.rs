@@ -118,6 +118,12 @@ impl AsFd for Folder {
     }
 }
 
+/// Opens a regular file by an absolute path that has no links in it.
+pub fn open_file(path: &Path) -> io::Result<File> {
+    let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
+    Folder::open(folder)?.read(name)
+}
+
 /// Where a path leads, whether or not its end exists.
 pub struct Resolved {
     pub path: PathBuf,
@@ -173,9 +179,7 @@ pub fn read_named(file: &Path, may_read: MayRead) -> crate::error::Result<Option
     if !may_read(&real) {
         return Err("denied: the parent task may not read this").input_at(file);
     }
-    let opened = Folder::open(real.parent().unwrap_or(&real))
-        .and_then(|folder| folder.read(real.file_name().unwrap_or_default()));
-    optional(opened.and_then(|opened| text::read(opened, text::SETTINGS_LIMIT))).input_at(file)
+    optional(open_file(&real).and_then(|opened| text::read(opened, text::SETTINGS_LIMIT))).input_at(file)
 }
 
 /// The link-free absolute form of a path that may start at the current directory.

@@ -65,9 +65,13 @@ pub fn now() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }
 
+pub fn since_epoch() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
 /// A name that sorts by age: the time in milliseconds, then 32 random bits.
 pub fn new_id() -> String {
-    let millis = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+    let millis = since_epoch().as_millis();
     format!("{millis:011x}{:08x}", fastrand::u32(..) ^ std::process::id())
 }
 

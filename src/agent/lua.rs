@@ -104,7 +104,7 @@ impl Host<'_> {
         let task = &self.agent.task;
         let value = match &*call.name {
             "eva.log" => Value::Null,
-            "eva.now" => json!(std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0),
+            "eva.now" => json!(crate::units::since_epoch().as_millis() as f64 / 1000.0),
             "eva.window" => json!(self.agent.models.window(task)?.unwrap_or(MODEST_WINDOW)),
             "eva.model" => return self.ask_model(call).await,
             _ => return tools::answer(task, call, Caller::Script).await,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use url::Url;
 
 use super::{Gate, Permit, Refusal};
-use crate::folder::{Folder, resolve};
+use crate::folder::{Folder, open_file, resolve};
 use crate::home::expand;
 use crate::sandbox::{Access, Command, git};
 
@@ -72,8 +72,7 @@ impl Permit<ReadFile> {
     }
 
     pub fn open(&self) -> io::Result<File> {
-        let (folder, name) = split(&self.0.0)?;
-        Folder::open(folder)?.read(name)
+        open_file(self.path())
     }
 
     /// The names in a folder, with `/` after those of folders.
@@ -111,18 +110,14 @@ impl Permit<WriteFile> {
     }
 
     pub fn open(&self) -> io::Result<File> {
-        Permit(ReadFile(self.0.0.clone())).open()
+        open_file(self.path())
     }
 
     /// Replaces the whole file at once. `like` gives its mode and owner.
     pub fn replace(&self, bytes: &[u8], like: Option<&Metadata>) -> io::Result<()> {
-        let (folder, name) = split(&self.0.0)?;
+        let (folder, name) = self.path().parent().zip(self.path().file_name()).ok_or(io::ErrorKind::IsADirectory)?;
         Folder::create(folder)?.replace(name, bytes, like).map(drop)
     }
-}
-
-fn split(path: &Path) -> io::Result<(&Path, &std::ffi::OsStr)> {
-    path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory.into())
 }
 
 pub struct Reach(pub Url);

@@ -57,7 +57,7 @@ pub(super) struct Reservation {
 }
 
 fn now_ms() -> f64 {
-    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() * 1000.0
+    crate::units::since_epoch().as_secs_f64() * 1000.0
 }
 
 impl Ledger {

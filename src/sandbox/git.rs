@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::folder::{Folder, resolve};
+use crate::folder::{open_file, resolve};
 use crate::home::{Home, expand};
 use crate::text;
 
@@ -88,8 +88,7 @@ impl Repository {
 }
 
 pub fn read(path: &Path) -> Option<String> {
-    let path = resolve(path).path;
-    let file = Folder::open(path.parent()?).ok()?.read(path.file_name()?).ok()?;
+    let file = open_file(&resolve(path).path).ok()?;
     Some(String::from_utf8_lossy(&text::read_bytes(file, text::SETTINGS_LIMIT).ok()?).into())
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::spec::Spec;
 use super::status::Status;
 use crate::error::{At, Error, Kind, Result};
-use crate::folder::Folder;
+use crate::folder::{Folder, open_file};
 use crate::text::{self, INPUT_LIMIT, SETTINGS_LIMIT, optional};
 
 pub const INPUT: &str = "input.txt";
@@ -106,7 +106,7 @@ impl TaskDir {
     }
 
     pub fn kept_output(&self, seq: u64) -> Option<String> {
-        let file = Folder::open(&self.path.join(TOOL_OUTPUTS)).ok()?.read(format!("{seq}.txt")).ok()?;
+        let file = open_file(&self.path.join(output_name(seq))).ok()?;
         text::read(file, SETTINGS_LIMIT).ok()
     }
 

@@ -181,7 +181,7 @@ fn letters(home: &Home, id: &str) -> Vec<PathBuf> {
 
 /// A letter's name, which sorts by time and says whether it was sent to a running task.
 pub fn letter_name(steers: bool) -> String {
-    let time = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    let time = crate::units::since_epoch().as_nanos();
     format!("{time:020}-{}{}", std::process::id(), if steers { STEERS } else { "" })
 }
 

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::doing;
-use crate::folder::Folder;
+use crate::folder::{Folder, open_file};
 use crate::sandbox::{Access, Level, Plan, git};
 use crate::text;
 
@@ -204,8 +204,7 @@ impl Node {
 }
 
 fn contents(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    text::read_bytes(Folder::open(folder)?.read(name)?, limit)
+    text::read_bytes(open_file(path)?, limit)
 }
 
 fn unlock_if_denied(error: &io::Error, plan: &Plan, path: &Path) {
