@@ -109,7 +109,7 @@ fn in_runtime(command: impl Future<Output = Result<u8>>) -> Result<u8> {
         tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().at("runtime")?;
-    let outcome = runtime.block_on(command);
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, command);
     // A look-up of a name cannot be cancelled, and must not hold up the exit.
     runtime.shutdown_background();
     outcome

@@ -14,7 +14,7 @@ use super::flags::TaskFlags;
 use super::output::{self, say};
 use crate::agent::Agent;
 use crate::agent::desk::{self, Errand};
-use crate::error::{At, Result};
+use crate::error::{At, Error, Result};
 use crate::home::Home;
 use crate::task::Progress;
 use crate::task::launch::{self, Order, Report};
@@ -59,6 +59,10 @@ pub async fn task_dir(place: &Place, dir: Option<&Path>, input: Option<String>, 
 /// Runs a task here, in the background, or through the agent around this process. An empty `dir` means a new one.
 pub async fn start(place: &Place, mut launch: Launch, wait: Span, progress: Progress) -> Result<Report> {
     let home = match place {
+        Place::Inside(_) if !wait.0.is_zero() => {
+            return Err(Error::usage("--wait is not served in an agent's shell")
+                .hint("leave it out; `eva reply` makes an ended child go on"));
+        }
         Place::Inside(desk) => return desk::send(desk, &Errand::Run(launch.into())),
         Place::Outside(home) => home,
     };

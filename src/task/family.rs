@@ -1,15 +1,14 @@
 //! The one way to start a child, and to see each child to exactly one outcome.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::rc::Rc;
 
 use tokio::sync::{mpsc, watch};
 
 use super::event::Event;
-use super::launch::{Order, Process, Report};
+use super::launch::{Order, Process, Report, allow_open_files};
 use super::settings::{Inheritance, Launch, Lineage, Parent};
 use super::state::State;
 use super::status::Phase;
@@ -21,10 +20,6 @@ use crate::home::Home;
 #[derive(Default)]
 pub struct Family {
     running: RefCell<BTreeMap<PathBuf, Running>>,
-    /// This task's place among the tree's `max_agents`.
-    slot: RefCell<Option<File>>,
-    /// How many waits for children are under way.
-    waits: Cell<usize>,
 }
 
 struct Running {
@@ -66,62 +61,10 @@ impl Child {
     }
 }
 
-/// While this lives, the task holds no slot and its clock stands still.
-pub struct Waiting<'a>(&'a Task);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        let waits = &self.0.family.waits;
-        waits.set(waits.get() - 1);
-        self.0.run_clock(waits.get() == 0);
-    }
-}
-
 impl Task {
-    pub fn waiting(&self) -> Waiting<'_> {
-        self.family.waits.set(self.family.waits.get() + 1);
-        self.family.slot.take();
-        self.run_clock(false);
-        Waiting(self)
-    }
-
-    /// Returns once this task may work. Slots are file locks, which cannot be waited for as a set.
-    pub async fn take_slot(&self) -> Result<()> {
-        let (mut pause, mut waiting) = (Duration::from_millis(1), None);
-        while self.family.slot.borrow().is_none() && !self.gate.ledger.borrow().accounts.is_empty() {
-            let slot = self.gate.ledger.borrow().try_slot(self.max_agents())?;
-            if slot.is_some() {
-                self.family.slot.replace(slot);
-                break;
-            }
-            waiting.get_or_insert_with(|| self.waiting());
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(50));
-        }
-        Ok(())
-    }
-
-    /// The most agents of this tree that work at once.
-    pub fn max_agents(&self) -> u64 {
-        let inherited = self.settings.inherited.as_ref().map(|inherited| inherited.max_agents);
-        inherited.or(self.settings.jobs).unwrap_or(self.home.config.max_agents.get())
-    }
-
     /// Whether a child of this task would be within the tree's depth.
     pub fn may_have_children(&self) -> bool {
         self.gate.budget.depth.is_none_or(|most| (self.origin.lineage.ancestors.len() as u64) < most)
-    }
-
-    /// Gives this task an account, if its children need one to hold them to its limits.
-    pub(super) fn open_account(&self) -> Result<()> {
-        let (mut ledger, budget) = (self.gate.ledger.borrow_mut(), self.gate.budget);
-        let shared = |budget: crate::gate::Budget| (budget.tokens, budget.usd, budget.children);
-        let own_limits =
-            self.settings.inherited.as_ref().is_none_or(|inherited| shared(inherited.budget) != shared(budget));
-        if own_limits && !ledger.accounts.contains(&self.origin.id) {
-            ledger.open_account(&self.home, &self.origin.id, budget, self.state().total_usage())?;
-        }
-        Ok(())
     }
 
     /// Comes before the first child. The sandbox's warden then knows the protected paths as no child has seen them.
@@ -141,12 +84,7 @@ impl Task {
             let _ = self.prepare_sandbox().await;
         }
         if self.max_agents() > 200 {
-            let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-            let current = limit.current.max(limit.maximum.min(Some(4 * self.max_agents() + 256)));
-            let _ = rustix::process::setrlimit(
-                rustix::process::Resource::Nofile,
-                rustix::process::Rlimit { current, ..limit },
-            );
+            allow_open_files(4 * self.max_agents());
         }
         Ok(())
     }
@@ -164,8 +102,7 @@ impl Task {
         };
         let ((progress, watching), (messages, inbox)) =
             (watch::channel(Progress::default()), mpsc::unbounded_channel());
-        let journals = self.home.task_journal("id");
-        tokio::spawn(supervise(Process::spawn()?, order, inbox, progress, journals));
+        tokio::task::spawn_local(supervise(Process::spawn()?, order, inbox, progress, self.home.clone()));
         let child = Child(watching);
         self.family
             .running
@@ -276,11 +213,6 @@ impl Task {
             self.record_children()?;
         }
     }
-
-    /// A task that rests or has ended takes no place from the others.
-    pub(super) fn release_slot(&self) {
-        self.family.slot.take();
-    }
 }
 
 /// Follows one child's process. It knows nothing of the parent's task, so it goes on whatever that is doing.
@@ -289,7 +221,7 @@ async fn supervise(
     order: Order,
     mut inbox: mpsc::UnboundedReceiver<String>,
     progress: watch::Sender<Progress>,
-    journals: PathBuf,
+    home: Rc<Home>,
 ) {
     let accepted = process.begin(&order).await;
     let Launch { dir, cwd, parent, .. } = order.launch;
@@ -305,29 +237,28 @@ async fn supervise(
         }
     }
     let _ = process.child.wait().await;
-    // One that was killed between its journal's ending and its files needs only to be run again.
-    if let (Ok(accepted), Some(None)) = (&accepted, &last)
-        && outcome_of_the_dead(accepted.clone(), &journals, None).status.state == Phase::Done
-        && let Ok(mut again) = Process::spawn()
-    {
-        let launch = Launch { dir, cwd, parent, only: Some(accepted.status.id.clone()), ..Launch::default() };
-        let _ = again.begin(&Order { launch, wait: Default::default() }).await;
-        let _ = again.child.wait().await;
-    }
-    let ended = accepted.map(|accepted| match last.flatten() {
-        Some(Ok(report)) => report,
-        fault => outcome_of_the_dead(accepted, &journals, fault.and_then(Result::err)),
-    });
+    let ended = match (accepted, last.flatten()) {
+        (Err(refusal), _) => Err(refusal),
+        (_, Some(Ok(report))) => Ok(report),
+        // The journal tells how far a child got that could not say so itself.
+        (Ok(accepted), fault) => {
+            let state = State::load(&home.task_journal(&accepted.status.id));
+            let report = as_ended(state.map_or(accepted, |state| state.report()), fault.and_then(Result::err));
+            // One that was killed between its journal's ending and its files needs only to be run again.
+            if report.status.state == Phase::Done
+                && let Ok(mut again) = Process::spawn()
+            {
+                let launch = Launch { dir, cwd, parent, only: Some(report.status.id.clone()), ..Launch::default() };
+                let _ = again.begin(&Order { launch, wait: Default::default() }).await;
+                let _ = again.child.wait().await;
+            }
+            Ok(report)
+        }
+    };
     progress.send_modify(|progress| progress.ended = Some(ended));
 }
 
-/// The journal tells how far a child got that could not say so itself.
-fn outcome_of_the_dead(accepted: Report, journals: &Path, fault: Option<Error>) -> Report {
-    let journal = journals.with_file_name(format!("{}.jsonl", accepted.status.id));
-    as_ended(State::load(&journal).map_or(accepted, |state| state.report()), fault)
-}
-
-fn as_ended(mut report: Report, fault: Option<Error>) -> Report {
+pub fn as_ended(mut report: Report, fault: Option<Error>) -> Report {
     if report.status.state == Phase::Running {
         let error = fault.map_or("interrupted: its process was killed".into(), |fault| fault.to_string());
         (report.status.state, report.status.error) = (Phase::Failed, Some(error));

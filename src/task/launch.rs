@@ -108,3 +108,11 @@ pub async fn resume(state: &State) -> Result<()> {
         accepted => accepted.map(drop),
     }
 }
+
+/// Raises the limit on open files, as far as it can be, to leave room for this many more than a task needs.
+pub fn allow_open_files(more: u64) {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.map_or(more + 256, |most| most.min(more + 256));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|now| now.max(wanted)), ..limit });
+}

@@ -14,6 +14,7 @@ mod publish;
 pub mod remote;
 mod repeats;
 pub mod settings;
+mod share;
 pub mod spec;
 pub mod state;
 pub mod status;
@@ -45,6 +46,7 @@ pub struct Task {
     pub secrets: Secrets,
     pub dir: RefCell<TaskDir>,
     family: family::Family,
+    share: share::Share,
     journal: RefCell<Writer>,
     state: RefCell<State>,
     progress: Progress,
@@ -92,7 +94,7 @@ impl Task {
             Start::Again(state) => (*state, None),
         };
         gate.grant(&state.grants);
-        let (origin, family, clock, anchored, display) = Default::default();
+        let (origin, family, share, clock, anchored, display) = Default::default();
         let (dir, state) = (dir.into(), state.into());
         let mut task = Self {
             home,
@@ -102,6 +104,7 @@ impl Task {
             secrets,
             dir,
             family,
+            share,
             journal,
             state,
             progress,

@@ -355,16 +355,16 @@ impl State {
                 .zip(call.as_ref())
                 .map(|(answer, call)| format!("Asked {}, the caller answered: {answer}", call.arguments["question"])),
         );
-        let (is_spawn, mut all_done) = (call.as_ref().is_some_and(|call| call.name == "spawn"), true);
+        let is_spawn = call.as_ref().is_some_and(|call| call.name == "spawn");
         self.spawns += u64::from(is_spawn);
         for dir in std::mem::take(&mut self.spawned).into_iter().filter(|_| is_spawn) {
-            let child = self.children.entry(dir).or_default();
-            (child.heard, all_done) = (true, all_done && child.phase == Phase::Done);
+            self.children.entry(dir).or_default().heard = true;
         }
         let call = call.map_or(0, |call| call.fingerprint());
         if self.is_scripted() {
+            let retry = Some(ended == Ended::Failed || (is_spawn && tells_of_undone(&text)));
             let result = if ended == Ended::Ok { Ok(text.into()) } else { Err(text) };
-            self.answered.push(Answered { call, result, retry: Some(ended == Ended::Failed || !all_done), is_spawn });
+            self.answered.push(Answered { call, result, retry, is_spawn });
         } else {
             self.repeats.see(call, &text, ended);
             self.conversation.add_result(ToolResult { id, seq, text, image, ended });
@@ -374,4 +374,13 @@ impl State {
     fn remember(&mut self, call: u64, result: Result<Value, String>, retry: Option<bool>) {
         self.answered.push(Answered { call, result, retry, is_spawn: false });
     }
+}
+
+/// What a script was told counts, as a child that is done by its own journal may have failed to start and say so.
+fn tells_of_undone(outcomes: &str) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Told {
+        state: String,
+    }
+    serde_json::from_str::<Vec<Told>>(outcomes).is_ok_and(|all| all.iter().any(|child| child.state != "done"))
 }

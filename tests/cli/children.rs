@@ -353,3 +353,26 @@ fn stopping_a_parked_root_takes_its_childrens_requests_off_the_queue() {
     assert!(world.eva(&["stop", world.dir()]).code == 0 && world.rows(&["approve"]).is_empty());
     assert_eq!((world.run(&[]).code, world.rows(&["approve"]).len()), (3, 1));
 }
+
+#[test]
+fn a_script_goes_on_after_a_done_child_has_failed_to_start() {
+    let world = World::new();
+    let _model = world.model([say("ok")]);
+    world.lua(
+        "eva.spawn{ { name = 'a', input = 'a' } }; eva.call('ask', { question = 'Now?' })
+        return assert(eva.spawn{ { name = 'a' } }[1].result)",
+    );
+    assert_eq!(world.run(&[]).code, 3);
+    let unreadable = put(world.task.join("tasks/a/reply.txt"), b"\xff");
+    put(world.task.join("reply.txt"), "Yes.");
+    assert_eq!(world.run(&[]).code, 1);
+    std::fs::remove_file(unreadable).unwrap();
+    assert_eq!(world.run(&[]).stdout, "ok");
+}
+
+#[test]
+fn a_wait_in_an_agents_shell_is_refused() {
+    let world = World::new();
+    let _model = family(&world, vec![shell("eva run --wait 1m hello; eva run hello")], |_| say("child-ran"));
+    assert_has(&world.run(&[]).stdout, &["--wait is not served", "child-ran"]);
+}

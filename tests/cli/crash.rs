@@ -79,6 +79,7 @@ fn kills_of_a_tree_or_of_one_of_its_children_repeat_and_lose_nothing() {
         });
         let began = Instant::now();
         while let Some(pace) = pace.filter(|_| world.status()["state"] != "done") {
+            assert!(read(world.task.join("output.txt")).matches("failed: job.lua").count() < 100, "it cannot go on");
             let mut process = world.start(&[]);
             std::thread::sleep(pace.mul_f64(random.f64() / 2.0));
             let children = read(format!("/proc/{0}/task/{0}/children", process.0.id()));
