@@ -1,4 +1,4 @@
--- The `eva` table of a Lua agent. Point an editor's Luau language server at this file as a definition file.
+-- The `eva` table of agents and triggers. Point an editor's Luau language server at this file as a definition file.
 
 export type Task = { input: string, round: number }
 
@@ -17,10 +17,24 @@ export type Child = {
 	question: string?,
 }
 
+-- What a trigger's `on_done` gets: the task's status.json, and these.
+export type Ending = {
+	id: string?,
+	state: string,
+	result: string?,
+	error: string?,
+	dir: string,
+	key: any,
+	-- What `check` was given.
+	event: any,
+	-- False if the task waits for a person, or will be tried again.
+	final: boolean,
+}
+
 declare eva: {
 	-- A tool's bare, whole result. Raises an error when the call is denied or fails.
 	call: (tool: string, arguments: { [string]: any }) -> string,
-	-- A model's answer, without tools.
+	-- A model's answer, without tools. A trigger has no `model`, `spawn` or `window`.
 	model: (prompt: string) -> string,
 	-- Runs children side by side, and gives their outcomes in order. Each is a Spec, or a string as its input.
 	spawn: (specs: { any }) -> { Child },
@@ -32,6 +46,13 @@ declare eva: {
 	log: (text: any) -> (),
 	-- Seconds since 1970.
 	now: () -> number,
+	emit: (topic: string, payload: any) -> (),
+	-- Seconds since a person last started or answered a task, or 0 while one of theirs runs.
+	idle: () -> number,
+	-- In a trigger: outlives reloads and restarts.
+	state: any,
+	-- In a trigger: has `check` called at this time, in place of any that was asked for before.
+	wake: (time: number?) -> (),
 	json: {
 		encode: (value: any) -> string,
 		decode: (text: string) -> any,

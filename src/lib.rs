@@ -2,6 +2,8 @@
 
 pub mod cli;
 
+pub mod reflect;
+
 pub mod agent;
 
 pub mod script;
@@ -20,5 +22,6 @@ pub mod home;
 
 pub mod error;
 pub mod folder;
+pub mod pattern;
 pub mod text;
 pub mod units;

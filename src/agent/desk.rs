@@ -18,9 +18,10 @@ use tokio::net::unix::pipe;
 use super::map;
 use crate::error::{At, Error, Result};
 use crate::folder::Folder;
-use crate::gate::{Permit, Refusal, Request, Spawn};
+use crate::gate::{Emit, Permit, Refusal, Request, Spawn};
 use crate::sandbox::Access;
 use crate::sandbox::system::DESK_VARIABLE;
+use crate::task::bulletin::Emitted;
 use crate::task::launch::Report;
 use crate::task::settings::Launch;
 use crate::task::state::State;
@@ -36,6 +37,7 @@ pub enum Errand {
     Stop(PathBuf),
     Reply(PathBuf, String),
     Rows(PathBuf),
+    Emit(String, Value),
 }
 
 /// The desk of the agent around this process, if there is one.
@@ -114,6 +116,7 @@ async fn carry_out(task: &Task, errand: Errand) -> Result<Value> {
             json!(report)
         }
         Errand::Reply(name, text) => json!(reply(task, &descendant(task, &name)?, &text).await?),
+        Errand::Emit(topic, payload) => json!(emit(task, &topic, payload)?),
         Errand::Rows(name) => json!(map::rows(&task.home, &descendant(task, &name)?)?.collect::<Vec<_>>()),
     })
 }
@@ -122,14 +125,23 @@ fn denied(refusal: Refusal) -> Error {
     match refusal {
         Refusal::Denied(reason) => Error::usage(format!("denied: {reason}")),
         Refusal::Ask => Error::usage(
-            "denied: a child needs a person's approval here. Use the `spawn` tool, which can wait for one.",
+            "denied: this needs a person's approval, which a command cannot wait for. For a child, use the `spawn` tool.",
         ),
         Refusal::Fault(error) => error,
     }
 }
 
+fn emit(task: &Task, topic: &str, payload: Value) -> Result<()> {
+    let event = Emitted::new(topic, payload).map_err(Error::usage)?;
+    let request = Request { tool: "emit", approved: false, journal: &|_| task.commit() };
+    task.emit(task.gate.admit(request, Emit).map_err(denied)?, event)
+}
+
 /// The command that asks for the child is the intent that the journal already has.
 pub(super) async fn admit(task: &Task) -> Result<Permit<Spawn>> {
+    if task.origin.is_triggers_own() {
+        return Err(Error::usage("denied: a trigger starts a task by returning it from `check`"));
+    }
     task.prepare_for_children().await?;
     let request = Request { tool: "spawn", approved: false, journal: &|_| task.commit() };
     task.gate.admit(request, Spawn { more: 0, deep_enough: !task.may_have_children() }).map_err(denied)

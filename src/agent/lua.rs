@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 use super::request::Setback;
 use super::{Agent, children, verify, watch};
 use crate::error::At;
-use crate::script::{Answer, Machine};
+use crate::script::{Answer, Machine, Setup};
 use crate::task::conversation::Call;
 use crate::task::event::{Event, Halt, Purpose};
+use crate::task::index;
 use crate::task::settings::Script;
 use crate::task::state::Answered;
 use crate::tools::{self, Caller};
 
-const FUNCTIONS: [&str; 7] = ["call", "model", "spawn", "glob", "log", "now", "window"];
+const FUNCTIONS: [&str; 9] = ["call", "model", "spawn", "emit", "glob", "idle", "log", "now", "window"];
 
 /// What a script is told of a model whose window is not known.
 const MODEST_WINDOW: u64 = 32_000;
@@ -23,7 +24,7 @@ pub async fn run(agent: &Agent, script: &Script) -> Result<String, Halt> {
     let task = &agent.task;
     let mut host = Host { agent, earlier: task.answered_so_far()?.into() };
     let seed = u32::from_str_radix(crate::text::tail(&task.origin.id, 7), 16).unwrap_or_default() as i32;
-    let mut machine = Machine::start(script.clone(), &FUNCTIONS, seed).at("Lua")?;
+    let mut machine = Machine::start(script.clone(), Setup { seed, ..Setup::new(&FUNCTIONS) }).at("Lua")?;
     let argument =
         json!({"input": task.state().script_input.trim_end_matches('\n'), "round": task.state().script_round});
     let answer = match machine.call("run", argument, async |name, arguments| host.serve(name, arguments).await).await? {
@@ -75,6 +76,8 @@ impl Host<'_> {
             ("model", [Value::String(text)]) if !text.trim().is_empty() => ("eva.model", json!(text)),
             ("log", [text]) => ("eva.log", text.clone()),
             ("now", _) => ("eva.now", Value::Null),
+            ("idle", _) => ("eva.idle", Value::Null),
+            ("emit", [topic, payload @ ..]) => ("emit", json!({"topic": topic, "payload": payload.first()})),
             _ => return Ok(Err(format!("eva.{name} was given the wrong arguments"))),
         };
         let call = Call { id: format!("lua_{}", task.state().seq + 1), name: name.into(), arguments };
@@ -105,6 +108,7 @@ impl Host<'_> {
         let value = match &*call.name {
             "eva.log" => Value::Null,
             "eva.now" => json!(crate::units::since_epoch().as_millis() as f64 / 1000.0),
+            "eva.idle" => json!(index::idle(&task.home, crate::units::since_epoch().as_secs_f64())?),
             "eva.window" => json!(self.agent.models.window(task)?.unwrap_or(MODEST_WINDOW)),
             "eva.model" => return self.ask_model(call).await,
             _ => return tools::answer(task, call, Caller::Script).await,

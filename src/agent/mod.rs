@@ -3,6 +3,7 @@
 mod children;
 mod context;
 pub mod desk;
+pub mod hands;
 mod lua;
 pub mod map;
 mod model_loop;
@@ -25,8 +26,10 @@ use crate::task::settings::Launch;
 use crate::task::status::Phase;
 use crate::task::{Prepared, Progress, Task, dir, index, mail};
 use request::Models;
+pub use request::UNAVAILABLE;
 use verify::Checks;
 pub use verify::compile_schema;
+pub use watch::is_interruption;
 use watch::{ParentLines, Watcher};
 
 pub struct Agent {

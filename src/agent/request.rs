@@ -13,6 +13,9 @@ use crate::task::{Prepared, Task};
 const FIRST_DELAY: Duration = Duration::from_millis(500);
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
 
+/// Starts the error of a task that may well work later.
+pub const UNAVAILABLE: &str = "the model stays unavailable: ";
+
 pub enum Setback {
     /// The prompt was too long. After a turn, the journal has a smaller window.
     Overflow,
@@ -132,7 +135,11 @@ impl Models {
                         task.notice(format!("{} stays unavailable, so {} takes over", model.id, self.current()?.id))?;
                         retries = Retries::default();
                     }
-                    None => return Err(Halt::Failed(format!("{}: {fault}", model.id)).into()),
+                    None => {
+                        let passing =
+                            if matches!(kind, FaultKind::Passing | FaultKind::RateLimit) { UNAVAILABLE } else { "" };
+                        return Err(Halt::Failed(format!("{passing}{}: {fault}", model.id)).into());
+                    }
                 },
             }
         }

@@ -23,7 +23,15 @@ pub const WRITERS_TIME: Duration = Duration::from_secs(10);
 /// Closing a file raises no notice, so one that is being written is polled.
 pub const WRITER_POLL: Duration = Duration::from_millis(2);
 /// Fast steps share one write of the status.
-const STATUS_DELAY: Duration = Duration::from_millis(25);
+const STATUS_DELAY: Duration = Duration::from_millis(250);
+
+const TERMINATED: &str = "by SIGTERM";
+const ORPHANED: &str = "because its parent ended";
+
+/// Whether a task was stopped for this reason along with all else, as at a shutdown, and not by a wish to be rid of it.
+pub fn is_interruption(reason: &str) -> bool {
+    [TERMINATED, ORPHANED].contains(&reason)
+}
 
 pub struct Watcher(Mutex<Senses>);
 
@@ -74,7 +82,7 @@ impl Watcher {
         let Senses { bell, interrupt, terminate } = &mut *self.0.lock().await;
         tokio::select! {
             _ = interrupt.recv() => Err(Halt::Stopped("by SIGINT".into())),
-            _ = terminate.recv() => Err(Halt::Stopped("by SIGTERM".into())),
+            _ = terminate.recv() => Err(Halt::Stopped(TERMINATED.into())),
             () = bell.rung(if writing { at_most.min(WRITER_POLL) } else { at_most }) => Ok(()),
         }
     }
@@ -91,7 +99,7 @@ pub async fn hear_parent(task: &Task, parent: Option<&mut ParentLines>) -> Halt 
             return error.into();
         }
     }
-    Halt::Stopped("because its parent ended".into())
+    Halt::Stopped(ORPHANED.into())
 }
 
 /// Takes in what callers have said. Gives the time that is left, and whether a message is still being written.

@@ -24,7 +24,7 @@ pub async fn run(home: &Home, Arguments { id, json }: Arguments, approved: bool)
         format!("{}: {}", if approved { "approved" } else { "denied" }, request.subject)
     })?;
     if let Some(idle) = idle {
-        super::run::resume(&idle).await?;
+        super::run::resume(home, &idle).await?;
     }
     Ok(0)
 }

@@ -2,13 +2,18 @@
 
 mod approve;
 mod audit;
+mod dead_letters;
+mod emit;
 mod flags;
 mod log;
 mod ls;
 mod map;
 mod output;
+mod reflect;
 mod reply;
 mod run;
+mod schedule;
+mod service;
 mod stop;
 mod wait;
 
@@ -52,6 +57,18 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Run a task for each item, side by side
     Map(Box<map::Arguments>),
+    /// Run triggers and schedules, which turn time, files and events into tasks
+    Reflect(Box<reflect::Arguments>),
+    /// Publish an event
+    Emit(emit::Arguments),
+    /// List what triggers kept failing on, or retry it
+    DeadLetters(dead_letters::Arguments),
+    /// Show or run schedules
+    #[command(subcommand)]
+    Schedule(schedule::Command),
+    /// Keep `eva reflect` running
+    #[command(subcommand)]
+    Service(service::Command),
     /// List tasks, oldest first
     Ls(ls::Arguments),
     /// Show a task's events
@@ -78,11 +95,11 @@ enum Place {
 }
 
 impl Place {
-    fn home(&self) -> Result<&Home> {
+    fn home(&self) -> Result<&Rc<Home>> {
         match self {
             Self::Outside(home) => Ok(home),
             Self::Inside(_) => {
-                Err(Error::usage("denied: an agent's shell has only --task-dir, run, map, wait, stop and reply"))
+                Err(Error::usage("denied: an agent's shell has only --task-dir, run, map, wait, stop, reply and emit"))
             }
         }
     }
@@ -130,6 +147,11 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Some(Command::Wait(arguments)) => wait::run(place, arguments).await,
         Some(Command::Stop(arguments)) => stop::run(place, arguments).await,
         Some(Command::Reply(arguments)) => reply::run(place, arguments).await,
+        Some(Command::Emit(arguments)) => emit::run(place, arguments),
+        Some(Command::Reflect(arguments)) => reflect::run(place.home()?, *arguments).await,
+        Some(Command::DeadLetters(arguments)) => dead_letters::run(place.home()?, arguments),
+        Some(Command::Schedule(command)) => schedule::run(place.home()?, command).await,
+        Some(Command::Service(command)) => service::run(place.home()?, command),
         Some(Command::Ls(arguments)) => ls::run(place.home()?, arguments),
         Some(Command::Log(arguments)) => log::run(place.home()?, arguments),
         Some(Command::Approve(arguments)) => approve::run(place.home()?, arguments, true).await,

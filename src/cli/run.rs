@@ -16,11 +16,12 @@ use crate::agent::Agent;
 use crate::agent::desk::{self, Errand};
 use crate::error::{At, Error, Result};
 use crate::home::Home;
-use crate::task::Progress;
+use crate::reflect::notice::{Message, Notice};
 use crate::task::launch::{self, Order, Report};
 use crate::task::settings::Launch;
 use crate::task::state::State;
 use crate::task::status::Phase;
+use crate::task::{Progress, remote};
 use crate::text;
 use crate::units::Span;
 
@@ -71,7 +72,7 @@ pub async fn start(place: &Place, mut launch: Launch, wait: Span, progress: Prog
     // Only a directory that nothing was written to can be removed so.
     let tidy = |_: &_| drop(fresh.as_ref().map(std::fs::remove_dir));
     if launch.background {
-        return launch::detach(&Order { launch, wait }).await.inspect_err(tidy);
+        return launch::detach(&Order { launch, wait, tethered: false }).await.inspect_err(tidy);
     }
     let agent = Agent::open(home.clone(), launch, progress).inspect_err(tidy)?;
     let working = agent.start()?;
@@ -112,8 +113,8 @@ pub async fn ordered() -> Result<u8> {
         io::stdin().as_fd().try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd).at("standard input")?;
     let mut lines = BufReader::new(stdin).lines();
     let order = lines.next_line().await.at("standard input")?.unwrap_or_default();
-    let Order { launch, wait } = serde_json::from_str(&order).at("standard input")?;
-    let parent = launch.parent.is_some().then_some(lines);
+    let Order { launch, wait, tethered } = serde_json::from_str(&order).at("standard input")?;
+    let parent = (tethered || launch.parent.is_some()).then_some(lines);
     let tell = |outcome: Result<&Agent, &_>| output::print([json!(outcome.map(|agent| agent.task.state().report()))]);
 
     let opened = Home::open().and_then(|home| Agent::open(home.into(), launch, Box::new(|_, _| {})));
@@ -122,11 +123,25 @@ pub async fn ordered() -> Result<u8> {
     let (working, agent) = started?;
     let ran = agent.run(working, wait.0, parent).await;
     tell(ran.as_ref().map(|()| &agent))?;
-    ran.map(|()| agent.task.state().phase.exit_code())
+    let state = agent.task.state().report();
+    // A trigger tells of its own tasks, and a parent of its children.
+    let unheard = working
+        && !tethered
+        && agent.task.origin.lineage.ancestors.is_empty()
+        && !matches!(state.status.state, Phase::Done | Phase::Stopped);
+    let (home, code) = (agent.task.home.clone(), ran.map(|()| state.status.state.exit_code()));
+    drop(agent);
+    if let Some(to) = home.config.notify.clone().filter(|_| unheard) {
+        Notice { to, message: Message::of(&state.dir.to_string_lossy(), &state) }.insist(home, 6).await;
+    }
+    code
 }
 
 /// After a reply or an approval: makes a background task go on, or says how to.
-pub async fn resume(state: &State) -> Result<()> {
+pub async fn resume(home: &Home, state: &State) -> Result<()> {
+    if remote::hand_to_trigger(home, state).await? {
+        return Ok(say("`eva reflect` goes on with the task"));
+    }
     if state.settings.background {
         return launch::resume(state).await.map(|()| say("the task goes on in the background"));
     }

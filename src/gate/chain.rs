@@ -7,13 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::hosts::{HostPattern, is_private};
 use super::policy::{Policy, Rules, matches_any};
-use super::{Budget, Refusal, TOOLS};
+use super::{Budget, CAPABILITIES, Refusal, TOOLS};
 
 /// Ordered from the mildest. A verdict against a call names the policy that gave it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict<'a> {
     Allow,
     Ask,
+    /// A capability beyond the tools that this policy does not list.
+    Unlisted(&'a str),
     Deny(&'a str),
 }
 
@@ -69,9 +71,15 @@ impl Chain {
         let verdicts = self.0.iter().map(|policy| match &policy.rules.tools {
             tools if matches_any(&tools.deny, name) => Verdict::Deny(&policy.name),
             tools if matches_any(&tools.ask, name) => Verdict::Ask,
+            tools if !is_standard(name) && !matches_any(&tools.allow, name) => Verdict::Unlisted(&policy.name),
             _ => Verdict::Allow,
         });
         verdicts.max().unwrap_or(Verdict::Allow)
+    }
+
+    /// Whether any link denies this name or asks about it, as opposed to just not listing it.
+    pub fn objects_to(&self, name: &str) -> bool {
+        self.rules().any(|rules| matches_any(&rules.tools.deny, name) || matches_any(&rules.tools.ask, name))
     }
 
     /// Judges a tool by its name and by each capability that it has.
@@ -91,6 +99,9 @@ impl Chain {
                     "the policy `{policy}` closes `{tool}` (under `[tools] deny`). {instead}."
                 )))
             }
+            Verdict::Unlisted(policy) => Err(Refusal::Denied(format!(
+                "the policy `{policy}` does not list `{tool}`. It would need `[tools] allow = [\"{tool}\"]`. Do the task without it, or use `ask` to say that you cannot."
+            ))),
             verdict => Ok(verdict == Verdict::Ask),
         }
     }
@@ -138,6 +149,10 @@ impl Chain {
     pub fn budget(&self) -> Budget {
         self.rules().fold(Budget::default(), |budget, rules| budget.min(rules.budget))
     }
+}
+
+fn is_standard(name: &str) -> bool {
+    CAPABILITIES.contains(&name) || TOOLS.iter().any(|(tool, _)| *tool == name)
 }
 
 #[cfg(test)]

@@ -29,6 +29,11 @@ impl Effect for Internal {
     const LASTING: bool = false;
 }
 
+/// An event in the home's journal.
+pub struct Emit;
+
+impl Effect for Emit {}
+
 /// What a command may reach is the sandbox's to enforce.
 pub struct Run(pub Command);
 

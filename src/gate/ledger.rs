@@ -183,11 +183,11 @@ impl Ledger {
         })
     }
 
-    /// One of the tree's `slots` places to work, if any is free. It is held until the file is dropped or the process dies.
-    pub fn try_slot(&self, slots: u64) -> Result<Option<File>> {
-        let (root, first) = (self.accounts.first().map_or("", String::as_str), fastrand::u64(..slots));
+    /// One of a pool's `slots` places to work, if any is free. It is held until the file is dropped or the process dies.
+    pub fn try_slot(&self, pool: &str, slots: u64) -> Result<Option<File>> {
+        let first = fastrand::u64(..slots);
         for slot in (0..slots).map(|step| (first + step) % slots) {
-            let path = self.folder.join(format!("{root}.{slot}"));
+            let path = self.folder.join(format!("{pool}.{slot}"));
             let file = File::options().append(true).create(true).open(&path).at(&path)?;
             if fs2::FileExt::try_lock_exclusive(&file).is_ok() {
                 return Ok(Some(file));

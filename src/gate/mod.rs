@@ -24,10 +24,10 @@ use crate::home::config::Price;
 use crate::sandbox::{Access, Plan, View};
 pub use budget::{Allowance, Budget, Dollars, Exceeded, Usage};
 pub use chain::{Chain, Grant, Verdict};
-pub use effects::{Effect, Internal, Reach, ReadFile, Run, Spawn, WriteFile};
+pub use effects::{Effect, Emit, Internal, Reach, ReadFile, Run, Spawn, WriteFile};
 pub use ledger::Ledger;
 pub use policy::Policy;
-pub use reach::Place;
+pub use reach::{Place, view_from};
 pub use secrets::Secrets;
 
 pub const CAPABILITIES: [&str; 4] = ["read", "write", "run", "network"];
@@ -119,7 +119,7 @@ impl Gate {
     /// Whether a call of this tool could be allowed at all.
     pub fn offers(&self, tool: &str) -> bool {
         let futile = matches!(tool, "write" | "edit") && !self.chain().writes_anywhere();
-        !futile && !matches!(self.chain().judge(tool), Verdict::Deny(_))
+        !futile && self.chain().judge(tool) <= Verdict::Ask
     }
 
     pub fn admit<E: Effect>(&self, request: Request, effect: E) -> Result<Permit<E>, Refusal> {

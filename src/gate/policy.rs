@@ -45,6 +45,8 @@ pub struct Rules {
 pub struct Tools {
     pub deny: Vec<String>,
     pub ask: Vec<String>,
+    /// Capabilities beyond the tools, of which a task has none unless it is listed here or in `ask`.
+    pub allow: Vec<String>,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -138,6 +140,7 @@ impl Policy {
         let denied = |name: &String| matches_any(&ours.tools.deny, name);
         theirs.tools.deny.iter().all(denied)
             && theirs.tools.ask.iter().all(|name| denied(name) || matches_any(&ours.tools.ask, name))
+            && ours.tools.allow.iter().all(|name| matches_any(&theirs.tools.allow, name))
             && ours.files.write.iter().all(|path| under(path, &theirs.files.write))
             && ours.files.read.iter().all(|path| under(path, &theirs.files.read) || under(path, &theirs.files.write))
             && ours.network.allow.iter().all(|host| theirs.network.allow.iter().any(|other| other.includes(host)))
@@ -150,6 +153,7 @@ impl Rules {
     fn add(&mut self, more: Self) {
         self.tools.deny.extend(more.tools.deny);
         self.tools.ask.extend(more.tools.ask);
+        self.tools.allow.extend(more.tools.allow);
         self.files.read.extend(more.files.read);
         self.files.write.extend(more.files.write);
         self.network.allow.extend(more.network.allow);
@@ -164,7 +168,7 @@ impl Rules {
 
     /// A rule that could never match would leave open what its author meant to close.
     fn check(&self) -> Result<(), String> {
-        let known = || super::TOOLS.iter().map(|(name, _)| *name).chain(super::CAPABILITIES);
+        let known = || super::TOOLS.iter().map(|(name, _)| *name).chain(super::CAPABILITIES).chain(["emit"]);
         for pattern in self.tools.deny.iter().chain(&self.tools.ask) {
             if !known().any(|name| matches(pattern, name)) {
                 let names =

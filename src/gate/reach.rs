@@ -14,6 +14,7 @@ const DEFAULT_PROCESSES: u64 = 2048;
 const DEFAULT_MEMORY: u64 = 8 << 30;
 
 /// Where a task works, and what there it must leave alone.
+#[derive(Default)]
 pub struct Place {
     /// The workspace of the tree's root, and the folder in it where this task works.
     pub workspace: PathBuf,
@@ -70,6 +71,15 @@ pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
         memory: narrowest(sandboxes().map(|sandbox| sandbox.memory.map(|size| size.0)), DEFAULT_MEMORY),
         landlock_abi: home.env.get("EVA_TEST_LANDLOCK_ABI").and_then(|version| version.parse().ok()),
     }
+}
+
+/// What a task in this workspace could read and write, for whoever acts in its name before it exists.
+pub fn view_from(chain: &Chain, workspace: &Path, home: &Home) -> View {
+    let place = Place { workspace: workspace.into(), ..Place::default() };
+    let repository = Repository::around(workspace, &home.user);
+    let mut view = granted(chain, &place, repository.as_ref(), &Named::global(home), home);
+    close_evas_own(&mut view, &place, home);
+    view
 }
 
 /// The launcher's limit or the default, which later links can only lower.

@@ -19,6 +19,11 @@ pub struct Config {
     pub fallback: Vec<String>,
     pub stall_timeout: Span,
     pub max_agents: NonZeroU64,
+    /// Hears when an unattended task fails, waits or is paused.
+    pub notify: Option<String>,
+    /// What the tasks of all triggers may spend in a day.
+    pub daily_usd: f64,
+    pub daily_tokens: u64,
     pub providers: BTreeMap<String, ProviderConfig>,
     pub models: BTreeMap<String, ModelConfig>,
 }
@@ -30,6 +35,9 @@ impl Default for Config {
             fallback: Vec::new(),
             stall_timeout: Span(Duration::from_secs(120)),
             max_agents: const { NonZeroU64::new(16).unwrap() },
+            notify: None,
+            daily_usd: 20.0,
+            daily_tokens: 100_000_000,
             providers: BTreeMap::new(),
             models: BTreeMap::new(),
         }
@@ -94,6 +102,9 @@ impl Config {
     fn check(&self) -> Result<(), String> {
         if self.stall_timeout.0.is_zero() {
             return Err("stall_timeout must be more than 0".into());
+        }
+        if self.daily_usd.is_nan() || self.daily_usd < 0.0 {
+            return Err("daily_usd must be 0 or more".into());
         }
         for (name, model) in &self.models {
             let prices =

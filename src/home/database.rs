@@ -8,10 +8,13 @@ use super::Home;
 use crate::error::{At, Result};
 use crate::text::optional;
 
-const VERSION: i64 = 1;
+const VERSION: i64 = 2;
 const SCHEMA: &str = "
     CREATE TABLE cursor (offset INTEGER NOT NULL, hash TEXT NOT NULL);
-    CREATE TABLE tasks (id TEXT PRIMARY KEY, dir TEXT NOT NULL, status TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE tasks (id TEXT PRIMARY KEY, dir TEXT NOT NULL, status TEXT NOT NULL, personal_run INTEGER NOT NULL) WITHOUT ROWID;
+    CREATE INDEX personal_runs ON tasks (id) WHERE personal_run;
+    CREATE TABLE person (seen TEXT NOT NULL);
+    INSERT INTO person VALUES ('');
     CREATE TABLE approvals (id TEXT PRIMARY KEY, task TEXT NOT NULL, dir TEXT NOT NULL, subject TEXT NOT NULL, approved INTEGER);
     CREATE INDEX open_approvals ON approvals (dir) WHERE approved IS NULL;
 ";

@@ -11,8 +11,13 @@ use crate::text;
 pub struct Env(BTreeMap<String, String>);
 
 impl Env {
+    /// The file's variables alone, which is what a service has.
+    pub fn stored(file: &Path) -> Result<Self> {
+        parse(&text::read_optional(file).input_at(file)?.unwrap_or_default()).input_at(file).map(Self)
+    }
+
     pub fn load(file: &Path) -> Result<Self> {
-        let mut variables = parse(&text::read_optional(file).input_at(file)?.unwrap_or_default()).input_at(file)?;
+        let Self(mut variables) = Self::stored(file)?;
         let set = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         variables.extend(set.filter(|(_, value)| !value.is_empty()));
         Ok(Self(variables))
@@ -23,9 +28,33 @@ impl Env {
         self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
+    /// Replaces each `${NAME}`.
+    pub fn expand(&self, text: &str) -> Result<String, String> {
+        let mut expanded = String::new();
+        for (plain, name) in pieces(text) {
+            let value =
+                name.map(|name| self.get(name).ok_or(format!("{name} is not set; the home's `env` file can set it")));
+            expanded.extend([plain, value.transpose()?.unwrap_or_default()]);
+        }
+        Ok(expanded)
+    }
+
+    /// The variables that `expand` would need.
+    pub fn named_in(text: &str) -> impl Iterator<Item = &str> {
+        pieces(text).filter_map(|(_, name)| name)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
+}
+
+/// Each run of plain text, with the name of the variable that follows it.
+fn pieces(text: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
+    text.split_inclusive('}').map(|piece| match piece.strip_suffix('}').and_then(|open| open.rsplit_once("${")) {
+        Some((plain, name)) => (plain, Some(name)),
+        None => (piece, None),
+    })
 }
 
 /// Values are literal, as a key may hold a `$`. An error never quotes the line, which may hold a key.

@@ -45,6 +45,11 @@ impl Home {
         self.path.join("journal/home.jsonl")
     }
 
+    /// What a trigger remembers.
+    pub fn trigger_journal(&self, id: &str) -> PathBuf {
+        self.path.join(format!("triggers/{id}.jsonl"))
+    }
+
     pub fn task_journal(&self, id: &str) -> PathBuf {
         self.path.join(format!("journal/{id}.jsonl"))
     }

@@ -53,6 +53,9 @@ pub fn verify(home: &Home, mut earlier_head: Option<&str>) -> Result<Audit> {
             audit.problems.push(format!("task {id} is missing from the home's journal"));
         }
     }
+    let books = home.path.join("triggers").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let books = books.filter(|path| path.extension().is_some_and(|ending| ending == "jsonl"));
+    audit.problems.extend(books.filter_map(|path| Some(verify_task(&path, None).err()?.to_string())));
     audit.tasks = heads.len();
     let failures = heads.into_iter().filter_map(|(id, head)| verify_task(&home.task_journal(&id), head).err());
     audit.problems.extend(failures.map(|error| error.to_string()));

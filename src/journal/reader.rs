@@ -11,7 +11,7 @@ use super::{FORMAT, Header, SEAL_LENGTH, link, unseal};
 use crate::error::{At, Error, Result};
 
 /// The place after a record, with that record's hash.
-#[derive(Debug, Default, Clone, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Position {
     pub offset: u64,
     pub hash: String,

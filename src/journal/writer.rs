@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::reader::check_format;
 use super::{FORMAT, HASH_KEY, LINE_END, Position, SEAL_LENGTH, link, unseal};
@@ -21,8 +22,34 @@ pub struct Writer {
 impl Writer {
     /// Waits for the journal's lock, which lasts as long as this value.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::options().read(true).append(true).create(true).mode(0o600).open(path).at(path)?;
+        let file = create(path)?;
         fs2::FileExt::lock_exclusive(&file).at(path)?;
+        Self::take(path, file)
+    }
+
+    /// `None` if another process has the journal, or has just put another in its place.
+    pub fn try_open(path: &Path) -> Result<Option<Self>> {
+        let file = create(path)?;
+        // `is_held` takes the lock for a moment.
+        let after = |pause| {
+            (std::thread::sleep(Duration::from_millis(pause)), fs2::FileExt::try_lock_exclusive(&file)).1.is_ok()
+        };
+        let ours = [0, 2, 20].into_iter().any(after) && file.metadata().at(path)?.nlink() > 0;
+        ours.then(|| Self::take(path, file)).transpose()
+    }
+
+    /// Puts a journal of this one record in the place of the whole, all or nothing.
+    pub fn restart(&mut self, object: String) -> Result<()> {
+        let draft = self.path.with_extension("new");
+        crate::text::optional(std::fs::remove_file(&draft)).at(&draft)?;
+        let mut new = Self::open(&draft)?;
+        new.append(object)?;
+        new.file.sync_data().and_then(|()| std::fs::rename(&draft, &self.path)).at(&draft)?;
+        *self = Self { path: self.path.clone(), ..new };
+        Ok(())
+    }
+
+    fn take(path: &Path, file: File) -> Result<Self> {
         let length = file.metadata().at(path)?.len();
         let offset = end_of_last_line(&file, length).at(path)?;
         let mut writer = Self { path: path.into(), file, end: Position::default(), unsynced: true, fresh: false };
@@ -87,6 +114,10 @@ impl Writer {
         fs2::FileExt::unlock(&self.file).at(&self.path)?;
         self.sync()
     }
+}
+
+fn create(path: &Path) -> Result<File> {
+    File::options().read(true).append(true).create(true).mode(0o600).open(path).at(path)
 }
 
 fn end_of_last_line(file: &File, mut end: u64) -> io::Result<u64> {

@@ -43,6 +43,17 @@ pub fn key_variables(home: &Home) -> Vec<String> {
     PRESETS.iter().map(|preset| preset.key.into()).chain(configured).collect()
 }
 
+/// The variables that a model's address and key come from here, or that it needs and lacks.
+pub fn variables(home: &Home, id: &str) -> Vec<String> {
+    let provider = id.split('/').next().unwrap_or_default();
+    let preset = PRESETS.iter().find(|preset| preset.name == provider);
+    let key =
+        home.config.providers.get(provider).and_then(|own| own.key.as_deref()).or(preset.map(|preset| preset.key));
+    let key = key.filter(|key| home.env.get(key).is_some() || find(home, id).is_err());
+    let url = preset.map(|preset| preset.url_variable).filter(|name| home.env.get(name).is_some());
+    key.into_iter().chain(url).map(String::from).collect()
+}
+
 /// The name of the model to use. `last` is the one that the task used before.
 pub fn choose(home: &Home, named: Option<&str>, last: Option<&str>) -> Result<String> {
     let by_key = || {

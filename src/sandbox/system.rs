@@ -1,8 +1,12 @@
 //! What ordinary tools need besides the workspace: the system, toolchains, and a few variables.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::PermissionsExt;
+use std::ffi::{CStr, OsStr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 
 use super::git;
 use crate::folder::Folder;
@@ -79,26 +83,54 @@ pub fn private() -> Vec<PathBuf> {
     // Most of /etc's entries are in these, and none is a secret.
     const PUBLIC: &str = "alternatives X11 fonts pam.d xml xdg sgml iproute2 dpkg terminfo ca-certificates ld.so.conf.d \
         init.d rc0.d rc1.d rc2.d rc3.d rc4.d rc5.d rc6.d rcS.d apt.conf.d trusted.gpg.d apparmor.d selinux";
-    let is_public = |entry: &walkdir::DirEntry| {
-        let name = entry.file_name().to_string_lossy();
-        entry.path() == "/etc/ssl/certs"
-            || name.ends_with("-openjdk")
-            || name.ends_with(".wants")
-            || PUBLIC.split(' ').any(|public| public == name)
-    };
+    fn search(parent: BorrowedFd, name: &OsStr, path: &Path, public: &[&str], private: &mut Vec<PathBuf>) {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let Ok(folder) = rustix::fs::openat(parent, name, flags, Mode::empty()) else { return };
+        for_each_entry(&folder, |name, kind| {
+            let found =
+                (kind != FileType::Symlink).then(|| rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW));
+            let Some(Ok(found)) = found else { return };
+            let is_public = |name: &str| {
+                public.contains(&name)
+                    || name.ends_with("-openjdk")
+                    || name.ends_with(".wants")
+                    || (name == "certs" && path == "/etc/ssl")
+            };
+            if found.st_mode & 0o004 == 0 {
+                private.push(path.join(name));
+            } else if FileType::from_raw_mode(found.st_mode).is_dir() && !name.to_str().is_some_and(is_public) {
+                search(folder.as_fd(), name, &path.join(name), public, private);
+            }
+        });
+    }
     let mut private = Vec::new();
     if rustix::process::geteuid().is_root() {
-        let mut walk = walkdir::WalkDir::new("/etc").into_iter();
-        while let Some(entry) = walk.next() {
-            let Some(entry) = entry.ok().filter(|entry| !entry.path_is_symlink()) else { continue };
-            let closed = entry.path().metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o004 == 0);
-            if entry.file_type().is_dir() && (closed || is_public(&entry)) {
-                walk.skip_current_dir();
-            }
-            private.extend(closed.then(|| entry.into_path()));
-        }
+        search(CWD, "/etc".as_ref(), "/etc".as_ref(), &Vec::from_iter(PUBLIC.split(' ')), &mut private);
     }
     private
+}
+
+/// Every start of a sandbox as root reads all these folders, so this spares the allocations and calls of `read_dir`.
+fn for_each_entry(folder: &OwnedFd, mut visit: impl FnMut(&OsStr, FileType)) {
+    let mut take = |name: &CStr, kind| {
+        if !matches!(name.to_bytes(), b"." | b"..") {
+            visit(OsStr::from_bytes(name.to_bytes()), kind);
+        }
+    };
+    #[cfg(target_os = "linux")]
+    {
+        let mut buffer = [std::mem::MaybeUninit::uninit(); 8192];
+        let mut entries = rustix::fs::RawDir::new(folder, &mut buffer);
+        while let Some(Ok(entry)) = entries.next() {
+            take(entry.file_name(), entry.file_type());
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    rustix::fs::Dir::read_from(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .for_each(|entry| take(entry.file_name(), entry.file_type()));
 }
 
 /// A command's environment: the usual variables, and those that `passed` accepts.

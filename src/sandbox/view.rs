@@ -1,8 +1,11 @@
 //! What of the file system an agent may read and write. The file tools and both sandbox levels
 //! enforce this one description.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::ops::Bound;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -17,14 +20,23 @@ pub enum Access {
 /// Rules on link-free absolute paths. The deepest rule above a path decides; without one there is no access.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct View {
-    rules: BTreeMap<PathBuf, Access>,
+    /// By their bytes, which compare several times faster than paths do.
+    #[serde(with = "as_paths")]
+    rules: BTreeMap<OsString, Access>,
     /// Symbolic links through which granted paths are usually reached, with what each says.
     pub links: BTreeMap<PathBuf, PathBuf>,
 }
 
 impl View {
     pub fn access(&self, path: &Path) -> Access {
-        path.ancestors().find_map(|above| self.rules.get(above).copied()).unwrap_or(Access::None)
+        self.rules_above(&plain(path)).next().unwrap_or(Access::None)
+    }
+
+    /// The rules at and above a plain path, the deepest first.
+    fn rules_above(&self, path: &OsStr) -> impl Iterator<Item = Access> {
+        let bytes = path.as_bytes();
+        let ends = [bytes.len()].into_iter().chain(memchr::memrchr_iter(b'/', bytes).map(|slash| slash.max(1)));
+        ends.filter_map(|end| self.rules.get(OsStr::from_bytes(&bytes[..end])).copied())
     }
 
     /// The access that a path would have without its own rule.
@@ -44,26 +56,29 @@ impl View {
 
     /// Sets the access of `path` itself, and leaves the rules beneath it alone.
     pub fn set(&mut self, path: &Path, access: Access) {
-        self.rules.insert(path.into(), access);
+        self.rules.insert(plain(path).into(), access);
     }
 
     fn change(&mut self, path: &Path, change: impl Fn(Access) -> Access) {
         self.set(path, self.access(path));
-        let from_here = self.rules.range_mut::<Path, _>((Bound::Included(path), Bound::Unbounded));
-        from_here.take_while(|(rule, _)| rule.starts_with(path)).for_each(|(_, access)| *access = change(*access));
+        let start = plain(path);
+        let from_here = self.rules.range_mut::<OsStr, _>((Bound::Included(&*start), Bound::Unbounded));
+        let alike = from_here.take_while(|(rule, _)| rule.as_bytes().starts_with(start.as_bytes()));
+        alike.filter(|(rule, _)| Path::new(rule).starts_with(path)).for_each(|(_, access)| *access = change(*access));
     }
 
     /// What both views allow.
     pub fn intersection(mut self, other: Self) -> Self {
         let paths = self.rules.keys().chain(other.rules.keys());
-        self.rules = paths.map(|path| (path.clone(), self.access(path).min(other.access(path)))).collect();
+        self.rules =
+            paths.map(|path| (path.clone(), self.access(path.as_ref()).min(other.access(path.as_ref())))).collect();
         self.links.extend(other.links);
         self
     }
 
     /// The places where access changes, each before those beneath it.
     pub fn boundaries(&self) -> impl Iterator<Item = (&Path, Access)> {
-        let rules = self.rules.iter().map(|(path, access)| (path.as_path(), *access));
+        let rules = self.rules.iter().map(|(path, access)| (Path::new(path), *access));
         rules.filter(|(path, access)| *access != self.inherited(path))
     }
 
@@ -73,7 +88,30 @@ impl View {
 
     /// Whether `path` lies strictly inside a writable folder, whatever its own access.
     pub fn is_exposed(&self, path: &Path) -> bool {
-        path.ancestors().skip(1).any(|above| self.rules.get(above) == Some(&Access::Write))
+        path.parent().is_some_and(|parent| self.rules_above(&plain(parent)).any(|access| access == Access::Write))
+    }
+}
+
+/// The one spelling of a path that has no `.` and no slash too many.
+fn plain(path: &Path) -> Cow<'_, OsStr> {
+    let mut names = path.as_os_str().as_bytes().split(|byte| *byte == b'/').skip(1);
+    match names.any(|name| matches!(name, b"" | b".")) {
+        true => path.components().collect::<PathBuf>().into_os_string().into(),
+        false => path.as_os_str().into(),
+    }
+}
+
+/// An `OsString` by itself would be written as a list of numbers.
+mod as_paths {
+    use super::*;
+
+    pub fn serialize<S: serde::Serializer>(rules: &BTreeMap<OsString, Access>, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_map(rules.iter().map(|(path, access)| (Path::new(path), access)))
+    }
+
+    pub fn deserialize<'de, D: serde::Deserializer<'de>>(from: D) -> Result<BTreeMap<OsString, Access>, D::Error> {
+        let rules = BTreeMap::<String, Access>::deserialize(from)?;
+        Ok(rules.into_iter().map(|(path, access)| (path.into(), access)).collect())
     }
 }
 
@@ -113,6 +151,8 @@ mod tests {
             let both = one.intersection(other);
             for path in std::iter::repeat_with(|| random_path(&mut random)).take(10) {
                 assert_eq!(both.access(&path), first(&path).min(second(&path)), "{path:?} in {both:?}");
+                let untidy = path.to_string_lossy().replace('/', "//./") + "/";
+                assert_eq!(both.access(untidy.as_ref()), both.access(&path));
             }
         }
     }

@@ -17,9 +17,24 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::task::settings::Script;
 
-const MEMORY_LIMIT: usize = 256 << 20;
-/// How long a script may compute without calling its host.
-const TIME_LIMIT: Duration = Duration::from_secs(20);
+#[derive(Clone, Copy)]
+pub struct Setup {
+    /// The members of `eva` that the host serves.
+    pub functions: &'static [&'static str],
+    /// Starts `math.random`.
+    pub seed: i32,
+    pub memory: usize,
+    /// How long the script may compute without calling its host.
+    pub patience: Duration,
+    /// Runs before the script, and is given its globals.
+    pub preamble: &'static str,
+}
+
+impl Setup {
+    pub const fn new(functions: &'static [&'static str]) -> Self {
+        Self { functions, seed: 0, memory: 256 << 20, patience: Duration::from_secs(20), preamble: "" }
+    }
+}
 
 /// A value, or the message of an error.
 pub type Answer = Result<Value, String>;
@@ -33,6 +48,7 @@ pub struct Machine {
     calls: mpsc::Sender<(String, Value)>,
     answers: mpsc::Sender<Answer>,
     steps: UnboundedReceiver<Step>,
+    patience: Duration,
     abandoned: Arc<AtomicBool>,
 }
 
@@ -43,21 +59,25 @@ impl Drop for Machine {
 }
 
 impl Machine {
-    /// `functions` are the members of `eva` that the host serves. `seed` starts `math.random`.
-    pub fn start(script: Script, functions: &'static [&str], seed: i32) -> std::io::Result<Self> {
+    pub fn start(script: Script, setup: Setup) -> std::io::Result<Self> {
         let ((calls, called), (answers, answered), (step, steps)) =
             (mpsc::channel(), mpsc::channel(), unbounded_channel());
         let abandoned = Arc::new(AtomicBool::new(false));
         let guest = Guest { step: step.clone(), answered, abandoned: abandoned.clone() };
         std::thread::Builder::new().name("lua".into()).stack_size(16 << 20).spawn(move || {
-            let lua = guest.boot(&script, functions, seed);
+            let lua = guest.boot(&script, setup);
             for (function, argument) in called {
                 let function: String = function;
                 let returned = lua.as_ref().map_err(Clone::clone).and_then(|lua| invoke(lua, &function, &argument));
-                let _ = step.send(Step::Returns(returned.map_err(describe)));
+                let _ = step.send(Step::Returns(returned.map_err(|error| describe(error, setup.memory))));
             }
         })?;
-        Ok(Self { calls, answers, steps, abandoned })
+        Ok(Self { calls, answers, steps, abandoned, patience: setup.patience })
+    }
+
+    /// Whether it ran out of time, after which it can answer no call.
+    pub fn is_spent(&self) -> bool {
+        self.abandoned.load(Ordering::Relaxed) || self.steps.is_closed()
     }
 
     /// Calls a global function, serving what it asks for. An `Err` from the host ends the call for good.
@@ -69,12 +89,16 @@ impl Machine {
     ) -> Result<Answer, E> {
         let _ = self.calls.send((function.into(), argument));
         loop {
-            match tokio::time::timeout(TIME_LIMIT, self.steps.recv()).await {
+            match tokio::time::timeout(self.patience, self.steps.recv()).await {
                 Ok(Some(Step::Asks(name, arguments))) => drop(self.answers.send(host(&name, arguments).await?)),
                 Ok(Some(Step::Returns(answer))) => return Ok(answer),
                 Ok(None) => return Ok(Err("the Lua machine died".into())),
                 Err(_) => {
-                    return Ok(Err(format!("the script computed for {} s without calling eva", TIME_LIMIT.as_secs())));
+                    self.abandoned.store(true, Ordering::Relaxed);
+                    return Ok(Err(format!(
+                        "the script computed for {} s without calling eva",
+                        self.patience.as_secs()
+                    )));
                 }
             }
         }
@@ -89,9 +113,9 @@ struct Guest {
 }
 
 impl Guest {
-    fn boot(self, script: &Script, functions: &[&str], seed: i32) -> mlua::Result<Lua> {
+    fn boot(self, script: &Script, Setup { functions, seed, memory, preamble, .. }: Setup) -> mlua::Result<Lua> {
         let lua = Lua::new_with(StdLib::ALL_SAFE ^ StdLib::DEBUG, LuaOptions::new())?;
-        lua.set_memory_limit(MEMORY_LIMIT)?;
+        lua.set_memory_limit(memory)?;
         // A protected metatable would keep `table.clone` from copying a list that came from JSON.
         lua.array_metatable().raw_set("__metatable", mlua::Nil)?;
         let abandoned = self.abandoned.clone();
@@ -112,6 +136,7 @@ impl Guest {
         let modules = lua.create_table_from(modules.collect::<mlua::Result<Vec<_>>>()?)?;
         compile("eva", include_str!("prelude.luau"))?.call::<()>((host, functions, modules, lua.globals()))?;
         lua.load(format!("math.randomseed({seed})")).exec()?;
+        compile("eva", preamble)?.call::<()>(lua.globals())?;
         compile(&script.name, &script.source)?.call::<()>(())?;
         Ok(lua)
     }
@@ -121,7 +146,7 @@ impl Guest {
             .iter()
             .map(|value| values::from_lua(lua, value))
             .collect::<mlua::Result<Vec<_>>>()
-            .map_err(describe)?;
+            .map_err(|error| describe(error, lua.used_memory()))?;
         let first = arguments.first().unwrap_or(&Value::Null);
         match &*name {
             "encode" => Ok(first.to_string().into()),
@@ -150,9 +175,9 @@ fn invoke(lua: &Lua, name: &str, argument: &Value) -> mlua::Result<Value> {
     }
 }
 
-fn describe(error: mlua::Error) -> String {
+fn describe(error: mlua::Error, memory: usize) -> String {
     match error {
-        mlua::Error::MemoryError(_) => format!("the script needs more than {} MiB of memory", MEMORY_LIMIT >> 20),
+        mlua::Error::MemoryError(_) => format!("the script needs more than {} MiB of memory", memory >> 20),
         mlua::Error::RuntimeError(message) => message.split("\nstack traceback:").next().unwrap_or_default().into(),
         other => other.to_string(),
     }

@@ -64,7 +64,8 @@ impl Child {
 impl Task {
     /// Whether a child of this task would be within the tree's depth.
     pub fn may_have_children(&self) -> bool {
-        self.gate.budget.depth.is_none_or(|most| (self.origin.lineage.ancestors.len() as u64) < most)
+        !self.origin.is_triggers_own()
+            && self.gate.budget.depth.is_none_or(|most| (self.origin.lineage.ancestors.len() as u64) < most)
     }
 
     /// Comes before the first child. The sandbox's warden then knows the protected paths as no child has seen them.
@@ -97,8 +98,14 @@ impl Task {
         }
         let dir = launch.dir.clone();
         let order = Order {
-            launch: Launch { parent: Some(self.as_parent()?.into()), background: false, ..launch },
-            wait: Default::default(),
+            launch: Launch {
+                parent: Some(self.as_parent()?.into()),
+                background: false,
+                pool: self.settings.pool.clone(),
+                trigger: None,
+                ..launch
+            },
+            ..Order::default()
         };
         let ((progress, watching), (messages, inbox)) =
             (watch::channel(Progress::default()), mpsc::unbounded_channel());
@@ -128,7 +135,13 @@ impl Task {
             protected: place.protected,
         };
         let ancestors = [&origin.lineage.ancestors[..], std::slice::from_ref(&origin.id)].concat();
-        let lineage = Lineage { ancestors, dirs: place.task_dirs, workspace: place.workspace, cause: self.state().seq };
+        let lineage = Lineage {
+            ancestors,
+            dirs: place.task_dirs,
+            workspace: place.workspace,
+            cause: self.state().seq,
+            trigger: origin.lineage.trigger.clone(),
+        };
         Ok(Parent { lineage, inherited, chain: self.settings.chain(), readable })
     }
 
@@ -249,7 +262,7 @@ async fn supervise(
                 && let Ok(mut again) = Process::spawn()
             {
                 let launch = Launch { dir, cwd, parent, only: Some(report.status.id.clone()), ..Launch::default() };
-                let _ = again.begin(&Order { launch, wait: Default::default() }).await;
+                let _ = again.begin(&Order { launch, ..Order::default() }).await;
                 let _ = again.child.wait().await;
             }
             Ok(report)

@@ -1,12 +1,13 @@
-//! The home's journal, which orders what all tasks do, and the index that is folded from it.
+//! The index that is folded from the home's journal.
 //!
 //! Tasks only append. Whoever reads the index first brings it up to date, so no task waits for SQLite.
 
 use std::path::{Path, PathBuf};
 
 use rusqlite::{OptionalExtension, Transaction, params};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use super::bulletin::{Entry, HomeEvent};
 use super::event::Subject;
 use super::state::State;
 use super::status::{Phase, Status};
@@ -15,31 +16,6 @@ use crate::folder::{Folder, absolute};
 use crate::home::Home;
 use crate::home::database::Database;
 use crate::journal::{Position, Reader, Writer};
-
-#[derive(Serialize, Deserialize)]
-struct Entry {
-    time: String,
-    task: String,
-    /// The hash of the last record in the task's journal.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    head: Option<String>,
-    event: HomeEvent,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(tag = "topic", content = "payload")]
-enum HomeEvent {
-    #[serde(rename = "/task/state")]
-    State {
-        dir: PathBuf,
-        status: Box<Status>,
-        /// What the status's approval is for, where the task itself asks for it.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        subject: Option<Subject>,
-    },
-    #[serde(rename = "/approval/decided")]
-    Decided { id: String, approved: bool },
-}
 
 /// A line of `eva ls`.
 #[derive(Serialize)]
@@ -66,21 +42,6 @@ impl From<rusqlite::Error> for Error {
     }
 }
 
-fn append(home: &Home, task: String, head: Option<String>, event: HomeEvent) -> Result<Writer> {
-    let mut journal = Writer::open(&home.journal())?;
-    journal
-        .append(serde_json::to_string(&Entry { time: crate::units::now(), task, head, event }).at(home.journal())?)?;
-    Ok(journal)
-}
-
-/// Records a task's state. The journal stays locked until the result is dropped or synced.
-pub(super) fn announce(home: &Home, state: &State, head: Option<String>) -> Result<Writer> {
-    let status = Box::new(state.status());
-    let asked = state.approval.as_ref().filter(|approval| Some(&approval.id) == status.approval.as_ref());
-    let subject = asked.map(|approval| approval.subject.clone());
-    append(home, status.id.clone(), head, HomeEvent::State { dir: state.origin.dir.clone(), status, subject })
-}
-
 fn open(home: &Home) -> Result<Database> {
     let mut database = Database::open(home)?;
     if !home.journal().exists() {
@@ -90,7 +51,7 @@ fn open(home: &Home) -> Result<Database> {
     let read = |row: &rusqlite::Row| Ok(Position { offset: row.get::<_, i64>(0)? as u64, hash: row.get(1)? });
     let known = index.query_row("SELECT offset, hash FROM cursor", [], read).optional()?.unwrap_or_default();
     if !reader.skip_to(known.clone())? {
-        index.execute_batch("DELETE FROM tasks; DELETE FROM approvals")?;
+        index.execute_batch("DELETE FROM tasks; DELETE FROM approvals; UPDATE person SET seen = ''")?;
     }
     while let Some(entry) = reader.next()? {
         fold(&index, entry)?;
@@ -106,12 +67,21 @@ fn open(home: &Home) -> Result<Database> {
     Ok(database)
 }
 
-fn fold(index: &Transaction, Entry { task, event, .. }: Entry) -> rusqlite::Result<()> {
+fn fold(index: &Transaction, entry: Entry) -> rusqlite::Result<()> {
+    if entry.is_backstage() {
+        return Ok(());
+    }
+    let Entry { time, task, head, parent, trigger, event } = entry;
+    let by_person = || index.prepare_cached("UPDATE person SET seen = max(seen, ?)")?.execute([&time]);
     match event {
-        HomeEvent::State { dir, status, subject } => {
+        HomeEvent::State { dir, status, subject, .. } => {
+            let at_work = status.state == Phase::Running && parent.is_none() && trigger.is_none();
+            if at_work && head.is_none() {
+                by_person()?;
+            }
             let dir = dir.to_string_lossy();
-            let row = params![task, dir, serde_json::json!(status).to_string()];
-            index.prepare_cached("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?)")?.execute(row)?;
+            let row = params![task, dir, serde_json::json!(status).to_string(), at_work];
+            index.prepare_cached("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)")?.execute(row)?;
             // A request lapses when its task goes on without it, or another task takes the directory.
             let lapse = "DELETE FROM approvals WHERE dir = ? AND approved IS NULL AND id IS NOT ?";
             index.prepare_cached(lapse)?.execute(params![dir, status.approval])?;
@@ -120,7 +90,10 @@ fn fold(index: &Transaction, Entry { task, event, .. }: Entry) -> rusqlite::Resu
                 index.prepare_cached("INSERT OR IGNORE INTO approvals VALUES (?, ?, ?, ?, NULL)")?.execute(row)?;
             }
         }
+        HomeEvent::Answered { .. } => drop(by_person()?),
+        HomeEvent::Emitted(_) => {}
         HomeEvent::Decided { id, approved } => {
+            by_person()?;
             let decide =
                 "INSERT INTO approvals VALUES (?1, ?2, '', 'null', ?3) ON CONFLICT DO UPDATE SET approved = ?3";
             index.prepare_cached(decide)?.execute(params![id, task, approved])?;
@@ -198,7 +171,8 @@ pub fn decide(home: &Home, id: &str, approved: bool) -> Result<Pending> {
     let request = request.ok_or_else(|| {
         Error::usage(format!("nothing is waiting under the id {id}")).hint("`eva approve` lists the queue")
     })?;
-    append(home, request.task.clone(), None, HomeEvent::Decided { id: id.into(), approved })?.release_and_sync()?;
+    Entry { task: Some(request.task.clone()), ..Entry::new(HomeEvent::Decided { id: id.into(), approved }) }
+        .publish(home)?;
     Ok(request)
 }
 
@@ -215,4 +189,15 @@ pub fn any_decided<'a>(home: &Home, ids: impl Iterator<Item = &'a String>) -> Re
     let mut ids = ids.peekable();
     let Some(database) = ids.peek().map(|_| open(home)).transpose()? else { return Ok(false) };
     ids.try_fold(false, |any, id| Ok(any || verdict_in(&database, id)?.is_some()))
+}
+
+/// The seconds from when a person last started or answered a task until `now`, or 0 while one of theirs runs.
+pub fn idle(home: &Home, now: f64) -> Result<f64> {
+    let database = open(home)?;
+    let mut query = database.connection.prepare("SELECT id FROM tasks WHERE personal_run")?;
+    if query.query_map([], |row| row.get(0))?.flatten().any(|id: String| Writer::is_held(&home.task_journal(&id))) {
+        return Ok(0.0);
+    }
+    let seen: String = database.connection.query_row("SELECT seen FROM person", [], |row| row.get(0))?;
+    Ok((now - seen.parse().map_or(0.0, |time: jiff::Timestamp| time.as_duration().as_secs_f64())).max(0.0))
 }

@@ -18,10 +18,13 @@ use crate::error::{At, Error, Kind, Result};
 use crate::sandbox::own_command;
 use crate::units::Span;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Order {
     pub launch: Launch,
     pub wait: Span,
+    /// Whether it stops when this process lets go of it, as a child always does.
+    #[serde(default)]
+    pub tethered: bool,
 }
 
 /// How a task stands, from its journal.
@@ -102,7 +105,7 @@ impl Launch {
 
 /// Makes a task go on in the background.
 pub async fn resume(state: &State) -> Result<()> {
-    match detach(&Order { launch: Launch::resuming(state), wait: Span::default() }).await {
+    match detach(&Order { launch: Launch::resuming(state), ..Order::default() }).await {
         // Whoever has the task will find what was left for it.
         Err(error) if error.kind == Kind::Busy => Ok(()),
         accepted => accepted.map(drop),

@@ -2,6 +2,7 @@
 
 mod account;
 pub mod bell;
+pub mod bulletin;
 pub mod conversation;
 pub mod dir;
 pub mod event;
@@ -18,18 +19,19 @@ mod share;
 pub mod spec;
 pub mod state;
 pub mod status;
+pub mod topic;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::error::{At, Error, Result};
-use crate::gate::{Gate, Ledger, Place, Refusal, Secrets};
+use crate::gate::{Emit, Gate, Ledger, Permit, Place, Refusal, Secrets};
 use crate::home::Home;
 use crate::journal::Writer;
 use dir::TaskDir;
 use event::{Event, Halt, Message, MessageKind, Record, Subject, Wait};
-pub use prepare::{Prepared, Start, digest};
+pub use prepare::{Prepared, Start, digest, is_safe_workspace};
 use settings::{Origin, Settings};
 use state::State;
 use status::Phase;
@@ -45,6 +47,8 @@ pub struct Task {
     pub gate: Gate,
     pub secrets: Secrets,
     pub dir: RefCell<TaskDir>,
+    /// For a trigger's own calls, the hops of the callback that makes them.
+    pub hops: Cell<u32>,
     family: family::Family,
     share: share::Share,
     journal: RefCell<Writer>,
@@ -94,7 +98,7 @@ impl Task {
             Start::Again(state) => (*state, None),
         };
         gate.grant(&state.grants);
-        let (origin, family, share, clock, anchored, display) = Default::default();
+        let (origin, hops, family, share, clock, anchored, display) = Default::default();
         let (dir, state) = (dir.into(), state.into());
         let mut task = Self {
             home,
@@ -103,6 +107,7 @@ impl Task {
             gate,
             secrets,
             dir,
+            hops,
             family,
             share,
             journal,
@@ -200,7 +205,7 @@ impl Task {
     /// Tells the home's journal of the task's state. Only a synced journal may be vouched for.
     fn announce(&self, vouch: bool) -> Result<Writer> {
         let head = vouch.then(|| self.journal.borrow().end.hash.clone());
-        index::announce(&self.home, &self.state(), head)
+        bulletin::announce(&self.home, &self.state(), head)
     }
 
     /// Marks the task as running in this process.
@@ -268,6 +273,13 @@ impl Task {
         let notes = self.gate.end_sandbox().await;
         self.mend_dir(true)?;
         notes.into_iter().try_for_each(|note| self.notice(note))
+    }
+
+    pub fn emit(&self, _: Permit<Emit>, mut event: bulletin::Emitted) -> Result<()> {
+        self.secrets.mask_value(&mut event.payload, &[]);
+        let mut entry = bulletin::Entry::of(&self.origin, bulletin::HomeEvent::Emitted(event));
+        entry.trigger.iter_mut().filter(|by| by.own_calls).for_each(|by| by.hops = self.hops.get());
+        entry.publish(&self.home)
     }
 
     /// The time that counts against the budget.

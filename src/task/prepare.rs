@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use super::dir::{self, TaskDir};
-use super::settings::{Launch, Origin, Script, Settings};
+use super::settings::{Launch, Lineage, Origin, Script, Settings};
 use super::state::State;
 use crate::error::{At, Error, Kind, Result};
 use crate::folder::MayRead;
@@ -44,7 +44,9 @@ impl Prepared {
         launch: &Launch,
         load_script: impl Fn(&str, &Path, MayRead) -> Result<Script>,
     ) -> Result<Self> {
-        check_place(&launch.dir, &home)?;
+        if launch.trigger.as_ref().is_none_or(|by| !by.own_calls) {
+            check_place(&launch.dir, &home)?;
+        }
         let given = launch.input.as_ref().map(|input| input.replace("\r\n", "\n"));
         if given.as_ref().is_some_and(|input| input.trim().is_empty()) {
             return Err(Error::usage("the task's text is empty").hint("say what is to be done"));
@@ -111,7 +113,7 @@ impl Prepared {
                         workspace,
                         input,
                         script,
-                        lineage: lineage.unwrap_or_default(),
+                        lineage: lineage.unwrap_or(Lineage { trigger: launch.trigger.clone(), ..Lineage::default() }),
                         digest,
                     }
                     .into(),
@@ -194,6 +196,11 @@ fn workspace_for(named: &Path, dir: &Path) -> PathBuf {
     if named == dir { dir.join("work") } else { named.into() }
 }
 
+/// Whether a current directory can be handed to an agent without being asked for.
+pub fn is_safe_workspace(cwd: &Path, home: &Home) -> bool {
+    !(home.user.starts_with(cwd) || home.path.starts_with(cwd) || cwd.starts_with(&home.path))
+}
+
 fn choose_workspace(launch: &Launch, home: &Home, notices: &mut Vec<String>) -> Result<PathBuf> {
     let Launch { dir, cwd, .. } = launch;
     let in_home = |path: &Path| path.starts_with(&home.path) && !path.starts_with(dir);
@@ -206,7 +213,7 @@ fn choose_workspace(launch: &Launch, home: &Home, notices: &mut Vec<String>) -> 
             return Err(Error::usage(format!("the workspace {} {problem}", named.display())));
         }
         Some(named) => workspace_for(named, dir),
-        None if cwd == dir || home.user.starts_with(cwd) || home.path.starts_with(cwd) || in_home(cwd) => {
+        None if cwd == dir || !(is_safe_workspace(cwd, home) || cwd.starts_with(dir)) => {
             let work = dir.join("work");
             notices.push(format!(
                 "the workspace is {}, as {} is not safe to hand over; --workspace names another",

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::bell::{self, Bell};
+use super::bulletin::{Entry, HomeEvent};
 use super::dir::{self, STOP};
 use super::state::State;
 use super::status::Phase;
@@ -110,4 +111,23 @@ pub async fn wake(home: &Home, id: &str, approval: &str) -> Result<Option<State>
     let parked = |state: &State| state.approvals().any(|awaited| awaited == approval);
     let (state, alive) = follow(home, id, |state| !parked(state)).await?;
     Ok(Some(state).filter(|state| !alive && parked(state)))
+}
+
+/// Records that a person has answered a resting task. Says whether the trigger that started it will go on with it,
+/// under its own limits and with its own keys.
+pub async fn hand_to_trigger(home: &Home, state: &State) -> Result<bool> {
+    let Some(by) = state.origin.lineage.trigger.as_ref() else { return Ok(false) };
+    Entry::of(&state.origin, HomeEvent::Answered { dir: state.origin.dir.clone() }).append(home)?;
+    let is_root = state.origin.lineage.ancestors.is_empty();
+    if !(is_root && state.phase == Phase::Waiting && Writer::is_held(&home.trigger_journal(&by.id))) {
+        return Ok(false);
+    }
+    // `eva wait` should find it running, unless it has to queue.
+    for pause in (0..9).map(|doublings| Duration::from_millis(4 << doublings)) {
+        tokio::time::sleep(pause).await;
+        if State::load(&home.task_journal(&state.origin.id))?.runs > state.runs {
+            break;
+        }
+    }
+    Ok(true)
 }

@@ -22,6 +22,8 @@ pub struct Launch {
     pub input: Option<String>,
     pub workspace: Option<PathBuf>,
     pub policy: Option<String>,
+    /// A trigger's own policy, where it may only narrow the one above.
+    pub narrowing: Option<String>,
     pub model: Option<String>,
     pub agent: Option<String>,
     pub budget: Budget,
@@ -42,6 +44,9 @@ pub struct Launch {
     pub jobs: Option<u64>,
     pub shared: Vec<PathBuf>,
     pub parent: Option<Box<Parent>>,
+    /// For a trigger's task: where it comes from, and the name of the slots that it shares with others.
+    pub trigger: Option<Triggered>,
+    pub pool: Option<String>,
 }
 
 /// What a running parent hands to a child.
@@ -64,6 +69,18 @@ pub struct Lineage {
     pub workspace: PathBuf,
     /// The record in the parent's journal that led to it.
     pub cause: u64,
+    /// The trigger that started the root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trigger: Option<Triggered>,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Triggered {
+    pub id: String,
+    /// How many reactions in a row have led here.
+    pub hops: u32,
+    /// Whether this is the task in which the trigger makes its own calls.
+    pub own_calls: bool,
 }
 
 /// What a child has from its parent, as of the parent's latest run.
@@ -90,6 +107,10 @@ impl Origin {
     /// A map's input is its job, which no reply can stand in for.
     pub fn takes_replies(&self) -> bool {
         self.script.as_ref().is_none_or(|script| script.name != "map")
+    }
+
+    pub fn is_triggers_own(&self) -> bool {
+        self.lineage.trigger.as_ref().is_some_and(|by| by.own_calls)
     }
 
     pub fn root(&self) -> &str {
@@ -130,6 +151,8 @@ pub struct Settings {
     pub inherited: Option<Inheritance>,
     pub scale: u64,
     pub jobs: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
     pub shared: Vec<PathBuf>,
     pub model_flag: Option<String>,
     pub agent_flag: Option<String>,
@@ -167,6 +190,9 @@ impl Settings {
             // Whoever starts a child, its launcher is its parent.
             let chain = if settings.inherited.is_some() { &mut settings.own } else { &mut settings.launcher };
             chain.join(load(name, &launch.cwd)?);
+        }
+        if let Some(name) = &launch.narrowing {
+            settings.own.join(load(name, &launch.cwd)?);
         }
         if let Some(name) = &spec.policy {
             let policy = load(name, &origin.dir)?;
@@ -212,7 +238,7 @@ impl Settings {
             .filter(|_| launch.agent.is_some())
             .map(|script| script.name.clone())
             .or(settings.agent_flag);
-        Ok(Self { spec, verbose: launch.verbose, background: launch.background, ..settings })
+        Ok(Self { spec, pool: launch.pool.clone(), verbose: launch.verbose, background: launch.background, ..settings })
     }
 
     pub fn chain(&self) -> Chain {

@@ -37,8 +37,9 @@ impl Task {
     /// Returns once this task may work. Slots are file locks, which cannot be waited for as a set.
     pub async fn take_slot(&self) -> Result<()> {
         let (mut pause, mut waiting) = (Duration::from_millis(1), None);
-        while self.share.slot.borrow().is_none() && !self.gate.ledger.borrow().accounts.is_empty() {
-            let slot = self.gate.ledger.borrow().try_slot(self.max_agents())?;
+        let pool = self.settings.pool.clone().or(self.gate.ledger.borrow().accounts.first().cloned());
+        while let Some(pool) = pool.as_ref().filter(|_| self.share.slot.borrow().is_none()) {
+            let slot = self.gate.ledger.borrow().try_slot(pool, self.max_agents())?;
             if slot.is_some() {
                 self.share.slot.replace(slot);
                 break;

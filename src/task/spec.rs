@@ -1,10 +1,10 @@
 //! `task.json`.
 
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
 use crate::gate::Budget;
 
@@ -25,6 +25,31 @@ pub struct Spec {
 }
 
 impl Spec {
+    /// The keys whose value may be the name of a file.
+    pub const FILE_KEYS: [&str; 2] = ["agent", "policy"];
+
+    /// Checks the keys that a model or a script gives, and drops those that say nothing.
+    pub fn check(keys: &mut Map<String, Value>) -> Result<(), String> {
+        keys.retain(|_, value| !value.is_null() && value != "");
+        // A Lua table cannot hold a schema's `null`, so a schema may come as its text.
+        if let Some(text) = keys.get("output_schema").and_then(Value::as_str) {
+            keys["output_schema"] = crate::text::parse_json(text)?;
+        }
+        // Nor can it tell an empty list from an empty object.
+        keys.retain(|key, value| {
+            !(matches!(&**key, "done_when" | "protect") && (*value == json!([]) || *value == json!({})))
+        });
+        serde_path_to_error::deserialize::<_, Self>(Value::from(keys.clone()))
+            .map(drop)
+            .map_err(|error| error.to_string())
+    }
+
+    /// The first of the folders that has the file, unless the name is that of a built-in or of a policy in the home.
+    pub fn find_file<'a>(name: &str, folders: impl Iterator<Item = &'a Path>) -> Option<PathBuf> {
+        let is_path = Path::new(name).extension().is_some() || name.contains('/');
+        folders.filter(|_| is_path).map(|folder| folder.join(name)).find(|file| file.is_file())
+    }
+
     /// The first key whose edit would weaken or alter a task that has begun.
     pub fn forbidden_edit(&self, before: &Self) -> Option<&'static str> {
         let edits = [

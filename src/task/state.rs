@@ -62,6 +62,8 @@ pub struct State {
     pub seq: u64,
     pub worked_ms: u64,
     pub phase: Phase,
+    /// How often a process has taken it up.
+    pub runs: u64,
     pub round: u64,
     pub steps: u64,
     pub usage: Usage,
@@ -188,6 +190,7 @@ impl State {
                 self.begin_round(self.origin.input.clone());
             }
             Event::Started(settings) => {
+                self.runs += 1;
                 self.abandon_request();
                 for child in self.children.values_mut() {
                     child.recent = false;

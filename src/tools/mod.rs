@@ -3,6 +3,7 @@
 mod ask;
 pub mod convert;
 mod edit;
+mod emit;
 mod fetch;
 mod glob;
 mod memory;
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::error::Error;
-use crate::gate::{Chain, Effect, Permit, Refusal, Request};
+use crate::gate::{Chain, Effect, Permit, Refusal, Request, TOOLS};
 use crate::model::ToolSpec;
 use crate::task::Task;
 use crate::task::conversation::{Call, Image};
@@ -153,6 +154,7 @@ impl Invocation<'_> {
         // An intent is written only once it is approved.
         let approved = self.task.state().open_call.is_some();
         match admit(approved) {
+            Err(Refusal::Ask) if self.task.origin.is_triggers_own() => Err(ToolError::Denied("the policy asks for a person's approval, and a trigger cannot wait for one. Return a task that makes this call.".into())),
             Err(Refusal::Ask) => match self
                 .task
                 .approval(Subject::Call { tool: self.call.name.clone(), arguments: self.call.arguments.clone() })?
@@ -172,7 +174,10 @@ impl Invocation<'_> {
     }
 
     async fn run(&self) -> ToolResult {
-        self.judges().consult(self.tool())?;
+        let for_scripts = self.caller == Caller::Script && matches!(&*self.call.name, "glob" | "emit");
+        if for_scripts || TOOLS.iter().any(|(name, _)| *name == self.call.name) {
+            self.judges().consult(self.tool())?;
+        }
         match &*self.call.name {
             "shell" => shell::run(self).await,
             "read" => read::run(self).await,
@@ -182,7 +187,8 @@ impl Invocation<'_> {
             "ask" => ask::run(self),
             "spawn" => spawn::run(self).await,
             "memory" => memory::run(self),
-            "glob" if self.caller == Caller::Script => glob::run(self),
+            "glob" if for_scripts => glob::run(self),
+            "emit" if for_scripts => emit::run(self),
             other => {
                 let names: Vec<_> = offered(self.task).iter().map(|tool| tool.name).collect();
                 Err(ToolError::Failed(format!("there is no tool `{other}`. The tools are: {}.", names.join(", "))))

@@ -1,7 +1,7 @@
 //! `spawn`: runs children side by side, in the order that `after` gives, and waits for them all.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -109,14 +109,7 @@ impl Plan {
             let fault = |error| format!("task {}: {error}", at + 1);
             let mut job: Job = serde_path_to_error::deserialize(given).map_err(|error| fault(error.to_string()))?;
             job.reply.take_if(|reply| reply.trim().is_empty());
-            job.spec.retain(|_, value| !value.is_null() && value != "");
-            // A Lua table cannot hold a schema's `null`, so a schema may come as its text.
-            if let Some(text) = job.spec.get("output_schema").and_then(Value::as_str) {
-                job.spec["output_schema"] = text::parse_json(text).map_err(fault)?;
-            }
-            serde_path_to_error::deserialize::<_, Spec>(Value::from(job.spec.clone()))
-                .map_err(|error| fault(error.to_string()))?;
-            job.spec.retain(|_, value| *value != json!([]));
+            Spec::check(&mut job.spec).map_err(fault)?;
             // The number is the same when the call is made again after a crash.
             let name = job.name.take().unwrap_or_else(|| format!("{}.{}", task.state().spawns + 1, at + 1));
             if name.is_empty()
@@ -233,7 +226,7 @@ fn launch_for(task: &Task, dir: PathBuf, job: &Job) -> Result<Launch, String> {
             .for_each(|text| *text += &format!("\n\n<answer from=\"{earlier}\">\n{}\n</answer>", answer.trim_end()));
     }
     let mut spec = job.spec.clone();
-    for key in ["agent", "policy"] {
+    for key in Spec::FILE_KEYS {
         if let Some(file) = spec.get(key).and_then(Value::as_str).and_then(|name| find_file(task, name)) {
             spec[key] = json!(file);
         }
@@ -253,9 +246,5 @@ fn launch_for(task: &Task, dir: PathBuf, job: &Job) -> Result<Launch, String> {
 /// A file that a parent names is beside its script or in its workspace, not in the child's new directory.
 fn find_file(task: &Task, name: &str) -> Option<PathBuf> {
     let script = task.origin.script.as_ref().and_then(|script| script.files.first()?.parent());
-    let folders = script
-        .into_iter()
-        .chain([&*task.origin.workspace])
-        .filter(|_| Path::new(name).extension().is_some() || name.contains('/'));
-    folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+    Spec::find_file(name, script.into_iter().chain([&*task.origin.workspace]))
 }

@@ -13,8 +13,10 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     let mut code = ExitCode::SUCCESS;
     for file in files {
         let mut problems = checker.check(&read_to_string(&file)?)?.diagnostics;
-        // eva is the one that calls it.
-        problems.retain(|problem| !problem.message.starts_with("Function 'run' is never used"));
+        // eva is the one that calls these.
+        for name in ["run", "check", "on_done", "on_dead"] {
+            problems.retain(|problem| !problem.message.starts_with(&format!("Function '{name}' is never used")));
+        }
         for problem in problems {
             println!("{file}:{}: {}", problem.line + 1, problem.message);
             code = ExitCode::FAILURE;

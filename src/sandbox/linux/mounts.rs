@@ -49,8 +49,7 @@ pub fn enter(plan: &Plan) -> io::Result<()> {
     for (link, target) in links.chain(DEVICE_LINKS.map(|(link, target)| (Path::new(link), Path::new(target)))) {
         // A link inside a mounted folder is there already.
         let link = staged(link);
-        let _ = link.parent().map(fs::create_dir_all);
-        let _ = symlink(target, link);
+        let _ = in_new_folders(&link, || symlink(target, &link));
     }
     for folder in sealed {
         set_read_only(&folder, 0)?;
@@ -105,8 +104,7 @@ impl Layer {
                 if folder {
                     fs::create_dir_all(target)?;
                 } else if !target.exists() {
-                    target.parent().map_or(Ok(()), fs::create_dir_all)?;
-                    fs::File::create(target)?;
+                    in_new_folders(target, || fs::File::create(target).map(drop))?;
                 }
                 let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
                 mount::move_mount(tree, "", open_exactly(target)?, "", flags)?;
@@ -117,6 +115,16 @@ impl Layer {
             }
         }
         Ok(())
+    }
+}
+
+/// Makes the folders above `path` only if `make` finds them missing.
+fn in_new_folders(path: &Path, make: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    match make() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make())
+        }
+        made => made,
     }
 }
 

@@ -3,7 +3,8 @@
 //! Each runs the real binary, sandboxed and journalled, against a model on loopback that answers at once.
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
-#[path = "../tests/support/mod.rs"]
+mod reflect;
+#[path = "../../tests/support/mod.rs"]
 mod support;
 
 use std::process::Stdio;
@@ -25,6 +26,9 @@ fn main() {
         ("crowd", crowd),
         ("map", map),
         ("limited", limited),
+        ("react", reflect::react),
+        ("idle", reflect::idle),
+        ("flood", reflect::flood),
     ];
     all.iter()
         .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))

@@ -1,0 +1,306 @@
+//! Starts, reloads and ends triggers as their files come and go.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::book::{Book, id_of};
+use super::clock::Clock;
+use super::letters::{self, MAILBOX, files_in};
+use super::topics::Feed;
+use super::trigger::{Handle, Signal, Standing, Trigger};
+use super::watcher::Listener;
+use super::{Aim, News, Options, Shared, listen, notice};
+use crate::error::{At, Error, Kind, Result};
+use crate::home::Home;
+use crate::task::bulletin::HomeEvent;
+use crate::task::launch::allow_open_files;
+
+/// How often the clocks are compared, as a sleep of the machine wakes no timer.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+/// Looking for changes that raised no event takes no more than one part in so many of the time.
+const SCAN_SHARE: u32 = 4000;
+const TIME_TO_END: Duration = Duration::from_secs(2);
+
+struct Known {
+    handle: Rc<Handle>,
+    /// Of the file and its modules, when it was last told to load.
+    stamps: Vec<Option<[i64; 4]>>,
+    removed: bool,
+}
+
+struct Hub {
+    shared: Rc<Shared>,
+    triggers: BTreeMap<PathBuf, Known>,
+    /// Files that could not be taken on, of which a person has been told.
+    refused: RefCell<BTreeSet<PathBuf>>,
+    listener: Listener,
+    feed: Feed,
+}
+
+/// Gives the exit code.
+pub async fn run(home: Rc<Home>, mut options: Options, tell: Box<dyn Fn(News)>) -> Result<u8> {
+    let [interrupt, terminate, lease] =
+        [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::io()].map(signal);
+    let (mut interrupt, mut terminate, _lease) =
+        (interrupt.at("SIGINT")?, terminate.at("SIGTERM")?, lease.at("SIGIO")?);
+    let pool = id_of(&options.paths.iter().fold(home.path.clone(), |all, path| all.join(id_of(path))).join("reflect"));
+    (options.launch.pool, options.launch.background) = (Some(pool.clone()), true);
+    ["triggers", "ledgers", MAILBOX].iter().try_for_each(|folder| home.folder(folder).map(drop))?;
+    let shared = Shared::new(home, options, Clock::real(), tell);
+    let _lock = check(&shared, &pool)?;
+    let mut hub = Hub::new(shared.clone())?;
+    let mut ready = Some(match &shared.options.listen {
+        Some(address) => format!(", and webhooks at http://{}", listen::start(shared.clone(), address).await?),
+        None => String::new(),
+    });
+    shared.spend(Default::default());
+    hub.look(true)?;
+    let mut pulse = Pulse::new(&shared.clock);
+    let code = loop {
+        let next = hub.attend(&mut pulse)?;
+        let count = |standing| hub.triggers.values().filter(|known| known.handle.standing.get() == standing).count();
+        let (loading, armed, retired) = (count(Standing::Loading), count(Standing::Armed), count(Standing::Retired));
+        let may_get_more = shared.options.aim == Aim::Watch && shared.loaded_from.iter().any(|path| !path.is_file());
+        if ready.is_some() && loading + armed + retired == 0 && !may_get_more {
+            return Err(Error::usage("there is no trigger to run"));
+        }
+        if let Some(more) = ready.take_if(|_| loading == 0).filter(|_| shared.options.aim == Aim::Watch) {
+            let count = armed + retired;
+            (shared.tell)(News::Ready(format!(
+                "ready, with {count} trigger{}{more}",
+                if count == 1 { "" } else { "s" }
+            )));
+        }
+        if loading + armed == 0 && (retired > 0 || shared.options.aim != Aim::Watch) && !shared.options.stay {
+            break shared.code.get();
+        }
+        tokio::select! {
+            _ = interrupt.recv() => break 130,
+            // A service manager takes any other code for a failure.
+            _ = terminate.recv() => break if shared.options.stay { 0 } else { 130 },
+            _ = tokio::time::timeout(next.saturating_sub(shared.clock.steady()), shared.bell.notified()) => {}
+        }
+    };
+    hub.end().await;
+    Ok(code)
+}
+
+/// Refuses flags and settings that would fail every task, and a second process on the same paths.
+fn check(shared: &Shared, pool: &str) -> Result<Option<std::fs::File>> {
+    let (home, flags) = (&shared.home, &shared.options.launch);
+    shared.options.paths.iter().try_for_each(|path| path.metadata().input_at(path).map(drop))?;
+    if let Some(workspace) = flags.workspace.as_ref().filter(|workspace| !workspace.is_dir()) {
+        return Err(Error::usage(format!("the workspace {} is not a folder", workspace.display())));
+    }
+    flags
+        .policy
+        .iter()
+        .try_for_each(|name| crate::gate::Policy::load(name, &flags.cwd, &flags.cwd, home, &|_| true).map(drop))?;
+    flags.agent.iter().try_for_each(|name| crate::script::source::load(name, &flags.cwd, &|_| true).map(drop))?;
+    flags.schema.iter().try_for_each(|schema| crate::agent::compile_schema(schema).map(drop))?;
+    let model = crate::model::catalog::choose(home, flags.model.as_deref(), None);
+    match model.and_then(|id| crate::model::catalog::find(home, &id)) {
+        Err(error) if flags.model.is_some() => return Err(error),
+        Err(error) if shared.options.aim == Aim::Watch && flags.agent.is_none() => {
+            shared.say("eva", format_args!("tasks that need a model will fail: {error}"))
+        }
+        _ => {}
+    }
+    if shared.options.aim != Aim::Watch {
+        return Ok(None);
+    }
+    home.config
+        .notify
+        .iter()
+        .try_for_each(|to| notice::address(home, to).map(drop))
+        .input_at("`notify` in config.toml")?;
+    if shared.workspace.is_none() {
+        shared.say(
+            "eva",
+            format_args!(
+                "each task works in a folder of its own, as {} is not safe to hand over; --workspace names one",
+                flags.cwd.display()
+            ),
+        );
+    }
+    let path = home.path.join(format!("triggers/{pool}.lock"));
+    let lock = std::fs::File::create(&path).at(&path)?;
+    fs2::FileExt::try_lock_exclusive(&lock)
+        .map_err(|_| Error::new(Kind::Busy, "another process is running these triggers"))?;
+    Ok(Some(lock))
+}
+
+/// The hub's own times.
+struct Pulse {
+    beat_at: Duration,
+    scanned: Duration,
+    /// The wall clock less the steady one.
+    offset: f64,
+}
+
+impl Pulse {
+    fn new(clock: &Clock) -> Self {
+        let now = clock.steady();
+        Self { beat_at: now + HEARTBEAT, scanned: now, offset: clock.wall() - now.as_secs_f64() }
+    }
+}
+
+impl Hub {
+    fn new(shared: Rc<Shared>) -> Result<Self> {
+        let hearing = shared.clone();
+        let listener = Rc::new(move |path: &Path, touch| {
+            let mailbox = hearing.home.path.join(MAILBOX);
+            let on_the_way = hearing.loaded_from.iter().any(|loaded| loaded.starts_with(path));
+            if touch == super::watcher::Touch::Unknown
+                || on_the_way
+                || is_trigger_file(path)
+                || path.starts_with(mailbox)
+            {
+                hearing.look_soon();
+            }
+        });
+        let feed = Feed::new(shared.clone(), Feed::end(&shared.home)?, shared.bell.clone())?;
+        Ok(Self { shared, triggers: BTreeMap::new(), refused: Default::default(), listener, feed })
+    }
+
+    /// Does what is due, and gives the time at which more will be.
+    fn attend(&mut self, pulse: &mut Pulse) -> Result<Duration> {
+        let (shared, now) = (self.shared.clone(), self.shared.clock.steady());
+        if pulse.beat_at <= now {
+            let fresh = Pulse::new(&shared.clock);
+            let jumped = (fresh.offset - pulse.offset).abs() > 0.02;
+            self.triggers.values().filter(|_| jumped).for_each(|known| known.handle.bell.notify_one());
+            let scan = now - pulse.scanned >= shared.scan_cost.get() * SCAN_SHARE;
+            if scan {
+                shared.scan_cost.take();
+                shared.watcher.doubt();
+            }
+            shared.queue.closed.get().then(|| shared.spend(Default::default()));
+            let offset = if jumped { fresh.offset } else { pulse.offset };
+            *pulse = Pulse { scanned: if scan { now } else { pulse.scanned }, offset, ..fresh };
+        }
+        if shared.look_at.get().is_some_and(|time| time <= now) && shared.options.aim == Aim::Watch {
+            self.look(false)?;
+        }
+        while self.feed.due().is_some_and(|due| due <= now) {
+            let Some(entry) = self.feed.next_entry()? else { break };
+            let (HomeEvent::State { dir, .. } | HomeEvent::Answered { dir }) = entry.event else { continue };
+            let by = entry.trigger.filter(|by| !by.own_calls && entry.parent.is_none());
+            let known = by.and_then(|by| self.triggers.values().find(|known| known.handle.id == by.id));
+            known.inspect(|known| known.handle.send(Signal::Look(dir)));
+        }
+        let look_at = shared.look_at.get().filter(|_| shared.options.aim == Aim::Watch);
+        Ok([look_at, self.feed.due()].into_iter().flatten().fold(pulse.beat_at, Duration::min))
+    }
+
+    /// Brings the triggers in line with the files. At the start, one that another process runs is an error.
+    fn look(&mut self, at_start: bool) -> Result<()> {
+        let (shared, began) = (self.shared.clone(), Instant::now());
+        let mailbox = shared.home.path.join(MAILBOX);
+        let loaded = self.triggers.values().flat_map(|known| known.handle.files.borrow().clone());
+        let named =
+            shared.loaded_from.iter().map(|path| if is_trigger_file(path) { path.clone() } else { path.join("*") });
+        let folders: BTreeSet<_> =
+            named.chain(loaded).filter_map(|file| Some(file.parent()?.to_owned())).chain([mailbox.clone()]).collect();
+        let deaf = folders.iter().filter(|folder| !shared.watcher.watch_nearest(folder, &self.listener)).count();
+        shared.look_at.set((deaf > 0).then(|| shared.clock.steady() + Duration::from_secs(1)));
+
+        let files = list(&shared.loaded_from);
+        allow_open_files(8 * (files.len() as u64 + shared.home.config.max_agents.get()) + 256);
+        self.triggers.retain(|_, known| known.handle.standing.get() != Standing::Gone);
+        for (file, known) in &mut self.triggers {
+            let (stamps, removed) = (stamps(file, &known.handle), !files.contains(file));
+            match removed {
+                true if !known.removed => known.handle.send(Signal::Removed),
+                false if known.removed || stamps != known.stamps => known.handle.send(Signal::Reload),
+                _ => {}
+            }
+            (known.stamps, known.removed) = (stamps, removed);
+        }
+        let mut books = Vec::new();
+        for file in files.into_iter().filter(|file| !self.triggers.contains_key(file)) {
+            match self.open(&file) {
+                Ok(book) => books.push(book),
+                Err(error) if at_start && error.kind == Kind::Busy => return Err(error),
+                Err(error) if self.refused.borrow_mut().insert(file) => drop(shared.refuse::<()>(error)),
+                Err(_) => {}
+            }
+        }
+        books.into_iter().for_each(|book| self.start(book));
+        for file in files_in(&mailbox).filter(|_| shared.options.aim == Aim::Watch) {
+            let addressed = |known: &&Known| letters::order_in(&file).is_some_and(|(id, ..)| known.handle.id == id);
+            self.triggers.values().find(addressed).inspect(|known| known.handle.send(Signal::Letter(file.clone())));
+        }
+        shared.scan_cost.set(shared.scan_cost.get() + began.elapsed());
+        Ok(())
+    }
+
+    fn open(&self, file: &Path) -> Result<Book> {
+        let home = &self.shared.home;
+        file.to_str().ok_or("its name is not UTF-8; rename it").input_at(file)?;
+        match self.shared.options.aim {
+            Aim::Watch => Book::open(home, file),
+            Aim::Trial => Book::borrow(home, file),
+            Aim::RunNow => Book::open(home, file).or_else(|_| Book::borrow(home, file)),
+        }
+    }
+
+    /// A trigger that ends in an error, as on a full disk, is started again at the next look.
+    fn start(&mut self, book: Book) {
+        let (file, shared) = (book.file.clone(), self.shared.clone());
+        let trigger = Trigger::new(shared.clone(), book);
+        let handle = trigger.handle.clone();
+        self.refused.borrow_mut().remove(&file);
+        self.triggers.insert(file.clone(), Known { stamps: stamps(&file, &handle), handle, removed: false });
+        tokio::task::spawn_local(async move {
+            let ended = trigger.run().await.inspect_err(|error| shared.say(&file.to_string_lossy(), error));
+            shared.note_failure(u8::from(ended.is_err()));
+            tokio::time::sleep(HEARTBEAT * u32::from(ended.is_err())).await;
+            shared.look_soon();
+        });
+    }
+
+    /// Stops the running tasks, which go on at the next start.
+    async fn end(&self) {
+        let (shared, began) = (&self.shared, Instant::now());
+        shared.ending.set(true);
+        shared.queue.closed.set(true);
+        shared.closing.notify_waiters();
+        self.triggers.values().for_each(|known| known.handle.bell.notify_one());
+        let at_work = || {
+            self.triggers
+                .values()
+                .any(|known| known.handle.standing.get() != Standing::Gone && !known.handle.in_script.get())
+        };
+        while (shared.queue.running.get() > 0 || at_work()) && began.elapsed() < TIME_TO_END {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+}
+
+/// Editors keep their drafts and locks under names that start with a dot or a `#`.
+fn is_trigger_file(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    !name.starts_with(['.', '#', '~'])
+        && [".lua", ".luau", ".json"].iter().any(|ending| name.ends_with(ending))
+        && !name.ends_with(".d.luau")
+}
+
+/// The triggers that these files and folders amount to.
+pub fn list(paths: &[PathBuf]) -> BTreeSet<PathBuf> {
+    let inside = paths.iter().flat_map(|path| files_in(path)).filter(|file| is_trigger_file(file));
+    paths.iter().cloned().chain(inside).filter(|file| file.is_file()).collect()
+}
+
+fn stamps(file: &Path, handle: &Handle) -> Vec<Option<[i64; 4]>> {
+    let stamp = |file: &Path| {
+        file.metadata().ok().map(|found| [found.ino() as i64, found.len() as i64, found.ctime(), found.ctime_nsec()])
+    };
+    [file].into_iter().chain(handle.files.borrow().iter().skip(1).map(PathBuf::as_path)).map(stamp).collect()
+}
