@@ -47,15 +47,7 @@ fn use_of(reflect: &Reflect) -> (Duration, f64) {
     let process = format!("/proc/{}", reflect.process.0.id());
     let threads = std::fs::read_dir(format!("{process}/task")).unwrap().flatten();
     let ran = |thread: std::fs::DirEntry| read(thread.path().join("schedstat")).split(' ').next()?.parse::<u64>().ok();
-    let kilobytes: f64 = read(format!("{process}/status"))
-        .split("VmRSS:")
-        .nth(1)
-        .unwrap()
-        .split_whitespace()
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap();
+    let kilobytes = crate::kilobytes(&format!("{process}/status"), "VmRSS:") as f64;
     (Duration::from_nanos(threads.filter_map(ran).sum()), kilobytes / 1000.0)
 }
 

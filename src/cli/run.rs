@@ -140,7 +140,8 @@ pub async fn ordered() -> Result<u8> {
 /// After a reply or an approval: makes a background task go on, or says how to.
 pub async fn resume(home: &Home, state: &State) -> Result<()> {
     if remote::hand_to_trigger(home, state).await? {
-        return Ok(say("`eva reflect` goes on with the task"));
+        say("`eva reflect` goes on with the task");
+        return Ok(());
     }
     if state.settings.background {
         return launch::resume(state).await.map(|()| say("the task goes on in the background"));

@@ -63,7 +63,7 @@ impl Trigger {
             let lasting = !self.version.once && (!is_tick || asked.key.is_some());
             let (dir, event) =
                 (self.shared.home.path.join("tasks").join(new_id()), item.work.event().cloned().unwrap_or_default());
-            let work = Work::Task(Job { asked, dir, event, lasting, heard: None });
+            let work = Work::Task(Job { asked, dir, event, lasting, heard: None }.into());
             changes.push(self.book.add(Item { work, failures: 0, ..*item }));
             changes.extend(self.version.once.then(|| Change::Retired(Some(self.version.digest.clone()))));
         }

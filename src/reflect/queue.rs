@@ -7,13 +7,16 @@ use std::rc::{Rc, Weak};
 
 use tokio::sync::oneshot;
 
+/// By priority, and then by arrival.
+type Place = (Reverse<i64>, u64);
+
 /// The tasks of one trigger.
 #[derive(Default)]
 pub struct Line {
     /// While a trigger rests, is paused or is gone, none of them starts.
     pub open: Cell<bool>,
     running: Cell<u64>,
-    waiting: RefCell<BTreeMap<(Reverse<i64>, u64), oneshot::Sender<Turn>>>,
+    waiting: RefCell<BTreeMap<Place, oneshot::Sender<Turn>>>,
 }
 
 impl Line {

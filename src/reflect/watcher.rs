@@ -23,13 +23,14 @@ pub enum Touch {
 }
 
 /// It hears for as long as its owner keeps it.
-pub type Listener = Rc<dyn Fn(&Path, Touch)>;
+pub type Listener = Rc<Hear>;
+type Hear = dyn Fn(&Path, Touch);
 
 #[derive(Default)]
 struct Watched {
     /// `None` while the system does not watch it.
     inode: Option<u64>,
-    listeners: Vec<Weak<dyn Fn(&Path, Touch)>>,
+    listeners: Vec<Weak<Hear>>,
 }
 
 #[derive(Default)]

@@ -33,7 +33,7 @@ impl From<Work> for Item {
 #[serde(rename_all = "snake_case")]
 pub enum Work {
     Call(Callback, Value),
-    Task(Job),
+    Task(Box<Job>),
     Emit(Emitted),
     Notify(Notice),
     /// Ends a pause. It exists only as a dead letter, so that retrying it is the way to go on.
@@ -86,7 +86,8 @@ impl Work {
     /// The event that it goes back to.
     pub fn event(&self) -> Option<&Value> {
         match self {
-            Self::Call(Callback::Check, event) | Self::Task(Job { event, .. }) => Some(event),
+            Self::Call(Callback::Check, event) => Some(event),
+            Self::Task(job) => Some(&job.event),
             Self::Call(_, ending) => ending.get("event"),
             Self::Emit(_) | Self::Notify(_) | Self::Resume => None,
         }
