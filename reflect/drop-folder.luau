@@ -4,25 +4,25 @@ WATCH = "inbox/*"
 local text = { type = "string" }
 local ROW = {
 	type = "object",
-	properties = { date = text, party = text, total = { type = "number" }, currency = text, problem = text },
-	anyOf = { { required = { "date", "party", "total", "currency" } }, { required = { "problem" } } },
+	properties = { date = text, party = text, total = { type = "number" }, currency = text, corrupt = { type = "boolean" } },
+	anyOf = { { required = { "date", "party", "total" } }, { required = { "corrupt" }, properties = { corrupt = { const = true } } } },
 }
--- `on_done` may hear an ending twice, so a row is added only if its file is not in the ledger.
-local APPEND = [[grep -qsF -- "$1" ledger.jsonl || printf '%s\n' "$1$2" >> ledger.jsonl]]
+-- `on_done` may hear an ending twice, or of a file that has changed since and has another task.
+local APPEND = [[test -e "$1" && test "$(sha256sum < "$1")" != "$2  -" && exit
+grep -qsF "$2" ledger.jsonl || printf '%s\n' "$3" >> ledger.jsonl]]
 
 function check(event)
-	local input = `Read the invoice {event.path} and give its data. If it is corrupt or no invoice, give only "problem".`
+	local input = `Read the invoice {event.path} and give its data. If it is damaged or no invoice, give only "corrupt".`
 	return { input = input, output_schema = ROW, policy = "read-only" }
 end
 
 function on_done(ending)
 	if ending.state == "done" then
 		local invoice = eva.json.decode(ending.result)
-		if (invoice.problem or "") ~= "" then
-			error(invoice.problem, 0)
-		end
-		local start = `\{"file":{eva.json.encode(ending.event.path)},"sha256":"{ending.event.sha256}",`
-		eva.call("shell", { command = { "sh", "-c", APPEND, "sh", start, `"invoice":{eva.json.encode(invoice)}}` } })
+		local path, hash = ending.event.path, ending.event.sha256
+		assert(not invoice.corrupt, `{path} is corrupt, or no invoice`)
+		local row = eva.json.encode({ file = path, sha256 = hash, invoice = invoice })
+		eva.call("shell", { command = { "sh", "-c", APPEND, "sh", path, hash, row } })
 	end
 end
 

@@ -6,7 +6,7 @@ function check(tick)
 		return nil
 	end
 	for item in eva.call("read", { path = "backlog.txt" }):gmatch("%S[^\r\n]*") do
-		if not eva.state[item] then
+		if not eva.state[item] and item:sub(1, 1) ~= "#" then
 			eva.state[item] = true
 			return { input = item, key = item, priority = -1 }
 		end

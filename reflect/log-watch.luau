@@ -1,11 +1,12 @@
 -- Has each new kind of error in app.log explained, once a day at most, and keeps the answers in findings/.
+-- It takes five errors from each burst of lines.
 TAIL = "app.log"
 SETTLE = "2s"
 
 function check(event)
 	local tasks = {}
 	for at, line in event.lines do
-		if line:find("ERROR") or line:find("FATAL") then
+		if #tasks < 5 and (line:find("ERROR") or line:find("FATAL") or line:find("level=error")) then
 			local after = table.concat(event.lines, "\n", at, math.min(at + 30, #event.lines))
 			table.insert(tasks, {
 				input = `Find the likely cause of this error in {event.path}, and say what would mend it.\n\n{after}`,

@@ -41,8 +41,13 @@ function check(tick: Tick): Spec?
 	end
 	local words = if tick.enabled then tick.words else nil
 	if state.words ~= words then
-		local first = tick.next or tick.last :: Slot
+		local last = tick.last
+		local justPast = tick.once and last and now - last.at <= (tick.max_delay or 0)
+		local first = (if justPast then last else tick.next or last) :: Slot
 		state.words, state.due = words, if words and first.at ~= state.claimed then first else nil
+	end
+	if state.due and tick.next and state.due.at > tick.next.at + 2 * DAY then
+		state.due = tick.next -- The clock had been set far ahead.
 	end
 	local due: Slot? = state.due
 	if not due or now < due.at then

@@ -9,6 +9,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
@@ -124,6 +125,29 @@ pub fn open_file(path: &Path) -> io::Result<File> {
     Folder::open(folder)?.read(name)
 }
 
+/// For folders that are read at every start. It spares the allocations and calls of `read_dir`.
+pub fn for_each_entry(folder: &impl AsFd, mut visit: impl FnMut(&OsStr, rustix::fs::FileType)) {
+    let mut take = |name: &std::ffi::CStr, kind| {
+        if !matches!(name.to_bytes(), b"." | b"..") {
+            visit(OsStr::from_bytes(name.to_bytes()), kind);
+        }
+    };
+    #[cfg(target_os = "linux")]
+    {
+        let mut buffer = [std::mem::MaybeUninit::uninit(); 8192];
+        let mut entries = rustix::fs::RawDir::new(folder, &mut buffer);
+        while let Some(Ok(entry)) = entries.next() {
+            take(entry.file_name(), entry.file_type());
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    rustix::fs::Dir::read_from(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .for_each(|entry| take(entry.file_name(), entry.file_type()));
+}
+
 /// Where a path leads, whether or not its end exists.
 pub struct Resolved {
     pub path: PathBuf,
@@ -192,6 +216,7 @@ pub fn absolute(path: &Path) -> io::Result<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::os::unix::ffi::OsStrExt;
     use std::os::unix::fs::symlink;
 
     #[test]

@@ -6,9 +6,11 @@ pub mod reflect;
 
 pub mod agent;
 
+pub mod adapter;
 pub mod script;
 pub mod tools;
 
+pub mod memory;
 pub mod model;
 
 pub mod task;

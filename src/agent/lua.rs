@@ -111,7 +111,7 @@ impl Host<'_> {
             "eva.idle" => json!(index::idle(&task.home, crate::units::since_epoch().as_secs_f64())?),
             "eva.window" => json!(self.agent.models.window(task)?.unwrap_or(MODEST_WINDOW)),
             "eva.model" => return self.ask_model(call).await,
-            _ => return tools::answer(task, call, Caller::Script).await,
+            _ => return tools::answer(task, &self.agent.adapters, call, Caller::Script).await,
         };
         Ok(task.record(Event::ScriptAnswered { call: call.clone(), value })?)
     }

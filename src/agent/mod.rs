@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::adapter::{self, Adapters};
 use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::model::catalog;
@@ -34,6 +35,7 @@ use watch::{ParentLines, Watcher};
 
 pub struct Agent {
     pub task: Task,
+    adapters: Adapters,
     models: Models,
     checks: Checks,
     watcher: Watcher,
@@ -78,7 +80,14 @@ impl Agent {
         if !stopping && ((origin.script.is_none() && !stored) || launch.model.is_some() || needs_model(&launch)) {
             models.current()?;
         }
-        Ok(Self { task: Task::accept(prepared, catalog::key_variables(&home), progress)?, models, checks, watcher })
+        let keys = key_variables(&prepared);
+        Ok(Self {
+            task: Task::accept(prepared, keys, progress)?,
+            adapters: Adapters::default(),
+            models,
+            checks,
+            watcher,
+        })
     }
 
     /// Says whether there is work, and if so marks the task as running.
@@ -133,6 +142,7 @@ impl Agent {
 
     async fn finish(&self, ending: Result<String, Halt>) -> Result<()> {
         let stopped = matches!(ending, Err(Halt::Stopped(_)));
+        self.adapters.end().await.into_iter().try_for_each(|note| self.task.notice(note))?;
         self.task.finish(ending).await?;
         if stopped { self.task.dir.borrow().remove(dir::STOP).map(drop) } else { Ok(()) }
     }
@@ -184,6 +194,11 @@ impl Agent {
         let stopped = state.phase == Phase::Waiting && self.stop_is_asked();
         Ok(decided || more_checks || stopped || self.reply_state() == mail::Arrival::Ready)
     }
+}
+
+/// The variables that no command of the task gets.
+fn key_variables(Prepared { home, settings, .. }: &Prepared) -> Vec<String> {
+    [catalog::key_variables(home), adapter::secret_names(home, &settings.chain())].concat()
 }
 
 /// Rather than fail each item of a map for want of a model, the map is refused.

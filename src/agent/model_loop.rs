@@ -18,7 +18,7 @@ const MOST_CALLS_AS_TEXT: u32 = 3;
 pub async fn run(agent: &Agent) -> Result<String, Halt> {
     let (task, tools) = (&agent.task, tools::offered(&agent.task));
     if task.state().system.is_none() {
-        task.record(Event::ContextOpened { system: prompt::system(task, &tools) })?;
+        task.record(Event::ContextOpened { system: prompt::system(task, &tools)? })?;
     }
     let (mut calls_as_text, mut warned) = (0, false);
     loop {
@@ -73,7 +73,7 @@ async fn carry_out(agent: &Agent, call: &Call) -> Result<(), Halt> {
     if interrupted {
         return Ok(tools::skip(task, call)?);
     }
-    tools::answer(task, call, Caller::Model { room: context::room_for_result(agent)? }).await?;
+    tools::answer(task, &agent.adapters, call, Caller::Model { room: context::room_for_result(agent)? }).await?;
     // A run of calls that never wait would keep the watcher from its signals.
     tokio::task::coop::consume_budget().await;
     Ok(())

@@ -2,9 +2,16 @@
 
 use serde_json::Value;
 
+use crate::error::Result;
+use crate::folder::{open_file, resolve};
 use crate::model::ToolSpec;
+use crate::sandbox::Access;
 use crate::task::Task;
 use crate::text;
+use crate::tools::{capability, skill};
+
+const MOST_SKILLS: usize = 5;
+const MOST_RULES_BYTES: usize = 32_000;
 
 const WITH_TOOLS: &str = "You are eva, an agent working unattended. Do the task with the tools, check your work, then reply with the final answer alone. \
 A reply without a tool call ends the task as a success and goes to a script, so never claim what you have not done: if you are blocked, use ask. \
@@ -13,16 +20,16 @@ const WITHOUT_TOOLS: &str =
     "You are eva, working unattended and without tools. Reply with the answer alone: it goes to a script.";
 
 /// What is the same for every task comes first, so that providers' caches hold across tasks.
-pub fn system(task: &Task, tools: &[ToolSpec]) -> String {
+pub fn system(task: &Task, tools: &[ToolSpec]) -> Result<String> {
     let mut lines = vec![if tools.is_empty() { WITHOUT_TOOLS } else { WITH_TOOLS }.to_owned()];
     if !tools.is_empty() {
         let chain = task.gate.chain();
         let writes = if chain.writes_anywhere() { "" } else { ", read-only" };
-        lines.push("You run in a sandbox: commands have no network, most paths outside the workspace are closed, and $TMPDIR is private and deleted at the end.".into());
+        lines.push("You run in a sandbox: the network and most paths outside the workspace are closed, and $TMPDIR is private and deleted at the end.".into());
         lines.push(format!("Workspace: {}{writes}", task.origin.workspace.display()));
         let (paths, hosts) = (chain.listed_paths(&task.origin.workspace), chain.listed_hosts());
         lines.extend((!paths.is_empty()).then(|| format!("Also open: {}", paths.join(", "))));
-        lines.push(format!("Hosts for fetch: {}", if hosts.is_empty() { "none".into() } else { hosts.join(", ") }));
+        lines.push(format!("Open hosts: {}", if hosts.is_empty() { "none".into() } else { hosts.join(", ") }));
     }
     if !task.origin.lineage.ancestors.is_empty() && task.gate.chain().writes_anywhere() {
         lines.push("You are a subagent. Other agents share this workspace and checkout: touch only what your task needs, and leave git commits to the root agent.".into());
@@ -46,7 +53,38 @@ pub fn system(task: &Task, tools: &[ToolSpec]) -> String {
     lines.extend(
         settings.schemas().map(|schema| format!("Your answer must be JSON alone, fitting this schema: {schema}")),
     );
-    lines.join("\n")
+    lines.extend(house_rules(task)?);
+    if tools.iter().any(|tool| tool.name == "use") {
+        let skills = skill::lines(task, &skill::racks(task), &task.origin.input, MOST_SKILLS);
+        let titles = ["Capabilities, for `use`:", "Skills that may bear on the task. `use` one before such work:"];
+        for (title, (found, problems)) in titles.into_iter().zip([capability::introduce(task), skills]) {
+            problems.into_iter().try_for_each(|problem| task.notice(problem))?;
+            lines.extend(found.first().map(|_| title.to_owned()).into_iter().chain(found));
+        }
+    }
+    Ok(lines.join("\n"))
+}
+
+/// The workspace's `AGENTS.md`, if the task could read it itself.
+fn house_rules(task: &Task) -> Result<Option<String>> {
+    let file = task.origin.workspace.join("AGENTS.md");
+    if !file.exists() || !task.gate.offers("read") {
+        return Ok(None);
+    }
+    let real = resolve(&file).path;
+    let rules = match real == file || task.gate.access(&real)? > Access::None {
+        true => open_file(&real).and_then(|opened| text::read(opened, text::SETTINGS_LIMIT)),
+        false => Err(std::io::Error::other("it is a link to what this task may not read")),
+    };
+    match rules {
+        Ok(rules) if rules.trim().is_empty() => Ok(None),
+        Ok(rules) => {
+            let rules = task.secrets.mask(rules.trim());
+            let rules = text::clip(&rules, MOST_RULES_BYTES, "cut; read AGENTS.md for the rest");
+            Ok(Some(format!("Follow the workspace's AGENTS.md:\n<agents-md>\n{rules}\n</agents-md>")))
+        }
+        Err(error) => task.notice(format!("AGENTS.md is left out: {error}")).map(|()| None),
+    }
 }
 
 /// Whether a reply has a call in it that the server did not parse as one.

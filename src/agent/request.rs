@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::gate::Usage;
 use crate::model::{BYTES_PER_TOKEN, Completion, Fault, FaultKind, Model, Prompt, Request, ToolSpec, catalog};
 use crate::task::conversation::{Inputs, Text, Turn};
@@ -44,14 +44,9 @@ enum Question<'a> {
 
 impl Models {
     pub fn new(Prepared { home, settings, .. }: &Prepared) -> Self {
-        let find = |id: &String| match catalog::find(home, id)? {
-            model if model.price.is_none() && settings.budget().usd.is_some() => {
-                let cure = format!(
-                    "add to config.toml:\n[models.\"{id}\"]\nusd_per_million = {{ input = 3.0, output = 15.0 }}"
-                );
-                Err(Error::usage(format!("a limit in dollars needs a price, and none is known for {id}")).hint(cure))
-            }
-            model => Ok(model),
+        let find = |id: &String| {
+            let model = catalog::find(home, id)?;
+            settings.budget().usd.map(|_| model.need_price()).transpose().map(|_| model)
         };
         let inherited = settings.inherited.as_ref().and_then(|inherited| inherited.model.as_deref());
         let named = settings.model_flag.as_deref().or(settings.spec.model.as_deref()).or(inherited);

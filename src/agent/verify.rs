@@ -122,7 +122,7 @@ async fn run_commands(task: &Task) -> Result<Vec<Evidence>, Halt> {
     for command in settings.commands() {
         let (judges, tool) = settings.judges_of(command).unwrap_or((&unjudged, "run"));
         let journal = |_| task.record(Event::CheckRequested { command: command.clone() }).and_then(|()| task.commit());
-        let check = Run(Command { argv: shell::bash(command), timeout: CHECK_TIMEOUT, split: false });
+        let check = Run(Command::new(shell::bash(command), CHECK_TIMEOUT));
         let admit = || {
             task.gate
                 .admit_by(judges, Request { tool, approved: true, journal: &journal }, check)

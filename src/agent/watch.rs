@@ -50,13 +50,14 @@ impl Watcher {
 
     /// Returns only with a reason to end the agent's work at once.
     pub async fn watch(&self, task: &Task) -> Halt {
-        let mut errands = FuturesUnordered::new();
+        let (mut errands, mut proxy) = (FuturesUnordered::new(), std::pin::pin!(task.serve_proxy()));
         loop {
             let requests = task.gate.desk().map(desk::collect).into_iter().flatten();
             errands.extend(requests.map(|(errand, back)| desk::serve(task, errand, back)));
             tokio::select! {
                 looked = self.look(task) => if let Err(halt) = looked { return halt },
                 Some(()) = errands.next() => {}
+                never = &mut proxy => match never {},
             }
         }
     }

@@ -1,5 +1,6 @@
 //! The command line. Each command parses, calls and prints.
 
+mod adapter;
 mod approve;
 mod audit;
 mod dead_letters;
@@ -8,12 +9,14 @@ mod flags;
 mod log;
 mod ls;
 mod map;
+mod mcp;
 mod output;
 mod reflect;
 mod reply;
 mod run;
 mod schedule;
 mod service;
+mod skill;
 mod stop;
 mod wait;
 
@@ -83,6 +86,13 @@ enum Command {
     Approve(approve::Arguments),
     /// Refuse a request, or list those that wait
     Deny(approve::Arguments),
+    /// List, check or import adapters
+    Adapter(adapter::Arguments),
+    /// List or search skills
+    Skill(skill::Arguments),
+    /// Let other agents hand tasks to eva
+    #[command(subcommand)]
+    Mcp(mcp::Command),
     /// Check the journals
     #[command(subcommand)]
     Audit(audit::Command),
@@ -152,6 +162,9 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Some(Command::DeadLetters(arguments)) => dead_letters::run(place.home()?, arguments),
         Some(Command::Schedule(command)) => schedule::run(place.home()?, command).await,
         Some(Command::Service(command)) => service::run(place.home()?, command),
+        Some(Command::Adapter(arguments)) => adapter::run(place.home()?, arguments).await,
+        Some(Command::Skill(arguments)) => skill::run(place.home()?, arguments),
+        Some(Command::Mcp(command)) => Box::pin(mcp::run(place.home()?, command)).await,
         Some(Command::Ls(arguments)) => ls::run(place.home()?, arguments),
         Some(Command::Log(arguments)) => log::run(place.home()?, arguments),
         Some(Command::Approve(arguments)) => approve::run(place.home()?, arguments, true).await,

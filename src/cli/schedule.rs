@@ -14,6 +14,7 @@ use crate::home::Home;
 use crate::reflect::book::{Memory, id_of};
 use crate::reflect::schedule::Schedule;
 use crate::reflect::{Aim, News, calendar, hub};
+use crate::task::index;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -52,7 +53,15 @@ pub enum Command {
 pub async fn run(home: &Rc<Home>, command: Command) -> Result<u8> {
     let find = |file: &Path| {
         let named = home.path.join("schedules").join(file).with_extension("json");
-        trigger_path(if !file.exists() && named.exists() { &named } else { file })
+        let is_named = |path: &PathBuf| Schedule::load(path).is_ok_and(|schedule| Path::new(&schedule.name) == file);
+        let by_name = || hub::list(&[home.path.join("schedules")]).into_iter().find(is_named);
+        trigger_path(
+            &[file.into(), named]
+                .into_iter()
+                .find(|path: &PathBuf| path.exists())
+                .or_else(by_name)
+                .unwrap_or(file.into()),
+        )
     };
     match command {
         Command::Next { file, from, count, json } => next(&find(&file)?, from, count, json),
@@ -94,7 +103,14 @@ fn list(home: &Home, paths: &[PathBuf], json: bool) -> Result<u8> {
         let is_over = calendar.once && state["words"] == words && state["due"].is_null();
         let next =
             calendar.after(Timestamp::now()).filter(|_| enabled && !paused && !is_over).map(|time| calendar.show(time));
-        let last = &state["last"];
+        let (mut last, open) = (state["last"].clone(), memory.items.values().find_map(|item| item.work.job()));
+        let dir = open.map(|job| job.dir.clone()).or(last["dir"].as_str().map(Into::into));
+        // A task can go on without its schedule hearing of it.
+        match dir.as_ref().map(|dir| index::find(home, dir).and_then(|id| index::observe(home, &id))) {
+            Some(Ok(task)) => (last["state"], last["dir"]) = (json!(task.phase), json!(dir)),
+            _ if open.is_some() => last["state"] = "queued".into(),
+            _ => {}
+        }
         json!({"name": name, "file": file, "schedule": words, "enabled": enabled, "paused": paused,
             "last": last["time"], "state": last["state"], "dir": last["dir"], "next": next})
     };
@@ -123,7 +139,10 @@ async fn run_now(home: &Rc<Home>, file: PathBuf, flags: &TaskFlags) -> Result<u8
     }
     let tell = move |news| match news {
         News::Line(line) | News::Ready(line) => say(line),
-        News::Row(row) if json => drop(output::print([row])),
+        News::Row(mut row) if json => {
+            row.as_object_mut().and_then(|row| row.shift_remove("event"));
+            drop(output::print([row]))
+        }
         News::Row(row) => drop(output::print(row["result"].as_str())),
     };
     hub::run(home.clone(), options, Box::new(tell)).await

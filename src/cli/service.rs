@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use super::output::{self, say};
 use super::reflect;
+use crate::adapter::manifest;
 use crate::error::{At, Error, Result};
 use crate::home::{Env, Home};
 use crate::model::catalog;
@@ -18,7 +19,12 @@ pub enum Command {
 
 pub fn run(home: &Home, Command::Install(arguments): Command) -> Result<u8> {
     let options = reflect::options(&arguments.paths, &arguments.flags, Aim::Watch)?;
-    options.paths.iter().try_for_each(|path| path.metadata().input_at(path).map(drop))?;
+    // A variable that is not set is named below.
+    let lacks = |error: &Error| error.to_string().contains("is not set");
+    hub::check(home, &options)
+        .or_else(|error| if lacks(&error) { Ok(Vec::new()) } else { Err(error) })?
+        .iter()
+        .for_each(say);
     if arguments.dry_run || options.launch.background || options.launch.again {
         return Err(Error::usage("a service takes neither --dry-run, --background nor --again"));
     }
@@ -62,7 +68,7 @@ pub fn run(home: &Home, Command::Install(arguments): Command) -> Result<u8> {
     Ok(0)
 }
 
-/// The variables that the config, the model, the policies and the schedules rely on.
+/// The variables that the config, the model, the adapters, the policies and the schedules rely on.
 fn needed(home: &Home, arguments: &reflect::Arguments, mut paths: Vec<PathBuf>) -> BTreeSet<String> {
     let launch = arguments.flags.launch(None, None).unwrap_or_default();
     if paths.is_empty() {
@@ -74,6 +80,8 @@ fn needed(home: &Home, arguments: &reflect::Arguments, mut paths: Vec<PathBuf>) 
         texts.iter().filter_map(|text| crate::text::parse_json(text).ok()).collect();
     let of_schedules = |key: &'static str| schedules.iter().filter_map(move |schedule| schedule[key].as_str());
     names.extend(of_schedules("notify").chain(home.config.notify.as_deref()).flat_map(Env::named_in).map(String::from));
+    let adapters = manifest::names(home).into_iter().filter_map(|name| manifest::Manifest::load(home, &name).ok()?);
+    names.extend(adapters.flat_map(|manifest| manifest.secret_names()));
     names.extend(arguments.listen.as_ref().map(|_| listen::TOKEN_VARIABLE.into()));
     let chosen = catalog::choose(home, launch.model.as_deref(), None).ok();
     if launch.model.is_none() && (home.env.get("EVA_MODEL").is_some() || chosen.is_none()) {

@@ -68,6 +68,10 @@ impl Chain {
 
     /// Judges one name of a tool or a capability.
     pub fn judge_name(&self, name: &str) -> Verdict<'_> {
+        // The name of a server stands for all its tools.
+        let matches_any = |patterns, name: &str| {
+            matches_any(patterns, name) || name.split_once('.').is_some_and(|(server, _)| matches_any(patterns, server))
+        };
         let verdicts = self.0.iter().map(|policy| match &policy.rules.tools {
             tools if matches_any(&tools.deny, name) => Verdict::Deny(&policy.name),
             tools if matches_any(&tools.ask, name) => Verdict::Ask,
@@ -75,6 +79,27 @@ impl Chain {
             _ => Verdict::Allow,
         });
         verdicts.max().unwrap_or(Verdict::Allow)
+    }
+
+    pub fn judge_use(&self, name: &str, needs: &[&str]) -> Verdict<'_> {
+        needs.iter().map(|need| self.judge_name(need)).fold(self.judge_name(name), Verdict::max)
+    }
+
+    /// Whether every link lists this adapter, or may list some tool of it.
+    pub fn mentions(&self, adapter: &str) -> bool {
+        self.rules().all(|Rules { tools, .. }| {
+            let servers =
+                tools.allow.iter().chain(&tools.ask).map(|name| name.split('.').next().unwrap_or_default().to_owned());
+            let closed = matches_any(&tools.deny, adapter) || matches_any(&tools.deny, &format!("{adapter}."));
+            !closed && matches_any(&servers.collect::<Vec<_>>(), adapter)
+        })
+    }
+
+    /// The ports of this machine's loopback that every link lists by their number.
+    pub fn loopback_ports(&self) -> Vec<u16> {
+        let ports = self.rules().flat_map(|rules| &rules.network.allow).filter_map(HostPattern::port);
+        let open = ports.filter(|port| self.allows_address(std::net::Ipv4Addr::LOCALHOST.into(), *port));
+        open.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
 
     /// Whether any link denies this name or asks about it, as opposed to just not listing it.
@@ -85,8 +110,11 @@ impl Chain {
     /// Judges a tool by its name and by each capability that it has.
     pub fn judge(&self, tool: &str) -> Verdict<'_> {
         let capabilities = TOOLS.iter().filter(|(name, _)| *name == tool).flat_map(|(_, capabilities)| *capabilities);
-        // Commands still run where writing is denied, on a read-only view. But eva cannot ask before each of their writes.
-        let writes = (tool == "shell" && self.judge_name("write") == Verdict::Ask).then_some(Verdict::Ask);
+        // Commands still run where writing or the network is denied, without them. But eva cannot ask before each
+        // of their writes or connections.
+        let asks = |name| self.judge_name(name) == Verdict::Ask;
+        let writes = (tool == "shell" && (asks("write") || (asks("network") && !self.listed_hosts().is_empty())))
+            .then_some(Verdict::Ask);
         capabilities.map(|name| self.judge_name(name)).chain(writes).fold(self.judge_name(tool), Verdict::max)
     }
 
@@ -151,7 +179,7 @@ impl Chain {
     }
 }
 
-fn is_standard(name: &str) -> bool {
+pub fn is_standard(name: &str) -> bool {
     CAPABILITIES.contains(&name) || TOOLS.iter().any(|(tool, _)| *tool == name)
 }
 

@@ -1,6 +1,6 @@
 //! The gate's sandbox: started for the first command, and replaced when it is spent.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::rc::Rc;
 
@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 
 use super::{Gate, Permit, Refusal, Run};
 use crate::folder::Folder;
-use crate::sandbox::{Finished, Level, Plan, Sandbox, notices, project, system};
+use crate::sandbox::{Finished, Greeter, Level, Plan, Sandbox, notices, project, system};
 
 #[derive(Default)]
 pub(super) struct Commands {
@@ -17,6 +17,7 @@ pub(super) struct Commands {
     level: Cell<Option<Level>>,
     /// Whether a command could be writing the caller's files just now.
     may_forge: Cell<bool>,
+    denied: Rc<RefCell<Vec<String>>>,
 }
 
 impl Gate {
@@ -40,17 +41,42 @@ impl Gate {
         for missing in plan.view.writable().filter(|path| path.symlink_metadata().is_err()) {
             let _ = project::make(missing);
         }
-        if self.commands.desk.get().is_none() {
+        if self.commands.desk.get().is_none() && self.place.adapter.is_none() {
             let _ = system::open_desk(&plan.scratch).map(|desk| self.commands.desk.set(desk));
             self.commands.desk.get().inspect(|desk| _ = notices::signal_on_new_entries(desk.handle()));
         }
-        let sandbox = Sandbox::start(Plan::clone(&plan)).await.map_err(|error| {
+        let sandbox = Sandbox::start(Plan::clone(&plan), self.greeter()).await.map_err(|error| {
             let cure = "`[sandbox] level = \"off\"` in a policy in eva's home runs them without one";
             Refusal::Denied(format!("commands need a sandbox, and none could be made here ({error}). {cure}."))
         })?;
         let level = slot.insert((sandbox, plan)).0.level();
         self.commands.level.set(Some(level));
         Ok((level, notes))
+    }
+
+    /// Sends a sandbox's connections to the proxy.
+    fn greeter(&self) -> Greeter {
+        let open = self.chain().judge_name("network") <= super::Verdict::Ask;
+        let chain = if open { self.chain().clone() } else { super::Chain(vec![Default::default()]) };
+        let adapter = self.place.adapter.as_ref().map(|adapter| adapter.name.clone());
+        let client = Rc::new(super::proxy::Client { chain, adapter, denied: self.commands.denied.clone() });
+        let entrance = self.proxy.entrance.clone();
+        Rc::new(move |visitor| {
+            let (client, entrance) = (client.clone(), entrance.clone());
+            Box::pin(async move { drop(entrance.send((client, visitor)).await) })
+        })
+    }
+
+    /// Names the hosts that the proxy has denied since the last time.
+    pub fn denied_hosts(&self) -> Option<String> {
+        let hosts = Some(self.commands.denied.take()).filter(|hosts| !hosts.is_empty())?;
+        let line = format!("`[network] allow = {}`", serde_json::Value::from(hosts.clone()));
+        let cure = match &self.place.adapter {
+            Some(_) => format!("Its manifest would need {line}"),
+            None if self.chain().judge_name("network") > super::Verdict::Ask => "The policy closes `network`".into(),
+            None => format!("The policy would need {line}. Do without, or use `ask` with `grant`"),
+        };
+        Some(format!("the sandbox denied the network to {}. {cure}", hosts.join(", ")))
     }
 
     /// Where `eva` in the sandbox leaves its requests, once there has been a sandbox.
@@ -69,7 +95,7 @@ impl Gate {
         let (sandbox, _) = slot.as_mut().ok_or_else(|| io::Error::other("the sandbox has ended"))?;
         self.commands.may_forge.set(self.exposes_task_dir());
         self.trust_idle_changes(sandbox);
-        let finished = sandbox.run(&permit.0.0).await;
+        let finished = sandbox.run(permit.0.0).await;
         self.commands.may_forge.set(self.exposes_task_dir() && sandbox.has_background());
         finished
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use url::Url;
 
-use super::{Gate, Permit, Refusal};
+use super::{Chain, Gate, Permit, Refusal};
 use crate::folder::{Folder, open_file, resolve};
 use crate::home::expand;
 use crate::sandbox::{Access, Command, git};
@@ -15,6 +15,11 @@ use crate::sandbox::{Access, Command, git};
 pub trait Effect: Sized {
     /// Whether it can change anything, so that its intent must be on the disk first.
     const LASTING: bool = true;
+
+    /// Judges what the name of the tool does not cover, and says whether that needs a person's approval.
+    fn consult(&self, _: &Chain) -> Result<bool, Refusal> {
+        Ok(false)
+    }
 
     /// Gives the effect as it will really happen, or the reason why it may not.
     fn check(self, _: &Gate) -> Result<Self, Refusal> {
@@ -33,6 +38,29 @@ impl Effect for Internal {
 pub struct Emit;
 
 impl Effect for Emit {}
+
+/// A call of an adapter's capability, or the start of its server so as to describe it.
+pub struct Use {
+    pub name: String,
+    pub runs: bool,
+    /// The capabilities that the adapter has in common with the tools.
+    pub needs: Vec<&'static str>,
+}
+
+impl Effect for Use {
+    fn consult(&self, judges: &Chain) -> Result<bool, Refusal> {
+        let adapter = self.name.split('.').next().unwrap_or_default();
+        let needs = self.needs.iter().try_fold(false, |asks, name| Ok::<_, Refusal>(judges.consult(name)? || asks))?;
+        Ok(if !self.runs && judges.mentions(adapter) { false } else { judges.consult(&self.name)? || needs })
+    }
+}
+
+impl Permit<Use> {
+    /// What the manifest names needs no verdict of its own.
+    pub fn run(&self, command: Command) -> Permit<Run> {
+        Permit(Run(command))
+    }
+}
 
 /// What a command may reach is the sandbox's to enforce.
 pub struct Run(pub Command);
@@ -129,7 +157,7 @@ pub struct Reach(pub Url);
 
 impl Effect for Reach {
     fn check(self, gate: &Gate) -> Result<Self, Refusal> {
-        gate.check_host(&self.0)?;
+        gate.chain().check_host(&self.0)?;
         Ok(self)
     }
 }
@@ -138,19 +166,8 @@ impl Permit<Reach> {
     /// The checked addresses of the permitted URL or of one that it redirects to. A connection must
     /// use these, as a second look-up could answer otherwise.
     pub async fn addresses(&self, gate: &Gate, url: &Url) -> Result<io::Result<Vec<SocketAddr>>, Refusal> {
-        let (host, port) = gate.check_host(url)?;
-        let found: Vec<_> = match tokio::net::lookup_host(format!("{host}:{port}")).await {
-            Ok(found) => found.collect(),
-            Err(error) => return Ok(Err(error)),
-        };
-        let (allowed, private): (Vec<_>, Vec<SocketAddr>) =
-            found.iter().partition(|at| gate.chain().allows_address(at.ip(), port));
-        match private.first().filter(|_| allowed.is_empty()) {
-            Some(address) => {
-                Err(needs_line(format!("{host} is at the private address {address}"), "network", "allow", address))
-            }
-            None => Ok(Ok(allowed)),
-        }
+        let chain = gate.chain().clone();
+        chain.addresses(url).await
     }
 }
 
@@ -165,7 +182,7 @@ impl Gate {
         let plan = self.plan()?;
         let given =
             path.strip_prefix("$TMPDIR").map_or_else(|_| expand(path, &self.home.user), |rest| plan.scratch.join(rest));
-        let path = resolve(&self.place.cwd.join(given)).path;
+        let path = resolve(&plan.workspace.join(given)).path;
         // Commands know the private folder as /tmp. Where something real stands under the same first
         // name, the path means that instead, and a write must not seem to have reached it.
         let private = path.strip_prefix("/tmp").ok().filter(|rest| {
@@ -218,6 +235,24 @@ impl Gate {
         let reason = format!("{} is outside what this task may {verb}", path.display());
         self.grantable(path).map_or_else(|closed| closed, |path| needs_line(reason, "files", verb, path.display()))
     }
+}
+
+impl Chain {
+    pub(super) async fn addresses(&self, url: &Url) -> Result<io::Result<Vec<SocketAddr>>, Refusal> {
+        let (host, port) = self.check_host(url)?;
+        let found: Vec<_> = match tokio::net::lookup_host(format!("{host}:{port}")).await {
+            Ok(found) => found.collect(),
+            Err(error) => return Ok(Err(error)),
+        };
+        let (allowed, private): (Vec<_>, Vec<SocketAddr>) =
+            found.iter().partition(|at| self.allows_address(at.ip(), port));
+        match private.first().filter(|_| allowed.is_empty()) {
+            Some(address) => {
+                Err(needs_line(format!("{host} is at the private address {address}"), "network", "allow", address))
+            }
+            None => Ok(Ok(allowed)),
+        }
+    }
 
     fn check_host<'a>(&self, url: &'a Url) -> Result<(&'a str, u16), Refusal> {
         let place =
@@ -225,7 +260,7 @@ impl Gate {
         let (host, port) = place
             .ok_or_else(|| Refusal::Denied(format!("{url} is not an http or https address. Use `read` for files.")))?;
         let entry = url.port().map_or(host.into(), |port| format!("{host}:{port}"));
-        match self.chain().allows_host(host, port) {
+        match self.allows_host(host, port) {
             true => Ok((host, port)),
             false => Err(needs_line(format!("{entry} is not an allowed host"), "network", "allow", &entry)),
         }

@@ -50,6 +50,10 @@ impl HostPattern {
         named && self.covers_port(port)
     }
 
+    pub fn port(&self) -> Option<u16> {
+        self.port
+    }
+
     pub fn includes(&self, other: &Self) -> bool {
         self.covers(&other.host, other.port.unwrap_or(0))
     }

@@ -9,11 +9,14 @@ mod effects;
 mod hosts;
 mod ledger;
 mod policy;
+mod proxy;
 mod reach;
 mod secrets;
 
 use std::cell::{Cell, OnceCell, Ref, RefCell};
+use std::collections::BTreeMap;
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use tempfile::TempDir;
@@ -23,16 +26,17 @@ use crate::home::Home;
 use crate::home::config::Price;
 use crate::sandbox::{Access, Plan, View};
 pub use budget::{Allowance, Budget, Dollars, Exceeded, Usage};
-pub use chain::{Chain, Grant, Verdict};
-pub use effects::{Effect, Emit, Internal, Reach, ReadFile, Run, Spawn, WriteFile};
+pub use chain::{Chain, Grant, Verdict, is_standard};
+pub use effects::{Effect, Emit, Internal, Reach, ReadFile, Run, Spawn, Use, WriteFile};
 pub use ledger::Ledger;
-pub use policy::Policy;
+pub use policy::{Files, Network, Policy};
+pub use proxy::Destination;
 pub use reach::{Place, view_from};
 pub use secrets::Secrets;
 
 pub const CAPABILITIES: [&str; 4] = ["read", "write", "run", "network"];
 /// Each tool with its capabilities. Denying a capability closes every tool that has it.
-pub const TOOLS: [(&str, &[&str]); 8] = [
+pub const TOOLS: [(&str, &[&str]); 9] = [
     ("shell", &["run", "read"]),
     ("read", &["read"]),
     ("write", &["write"]),
@@ -41,6 +45,7 @@ pub const TOOLS: [(&str, &[&str]); 8] = [
     ("ask", &[]),
     ("spawn", &[]),
     ("memory", &[]),
+    ("use", &[]),
 ];
 
 /// Proof that an effect was allowed, and that its intent is in the journal.
@@ -104,12 +109,31 @@ pub struct Gate {
     plan: RefCell<Option<Rc<Plan>>>,
     scratch: OnceCell<TempDir>,
     commands: commands::Commands,
+    proxy: Rc<proxy::Proxy>,
 }
 
 impl Gate {
     pub fn new(home: Rc<Home>, place: Place, chain: Chain, budget: Budget, ledger: Ledger) -> Self {
-        let (plan, scratch, commands) = Default::default();
-        Self { home, place, chain: chain.into(), budget, ledger: ledger.into(), plan, scratch, commands }
+        let (plan, scratch, commands, proxy) = Default::default();
+        Self { home, place, chain: chain.into(), budget, ledger: ledger.into(), plan, scratch, commands, proxy }
+    }
+
+    /// The gate of an adapter of this task. It has the rules of its manifest alone, and leaves alone all that the task must.
+    /// `own` are the files that it may read in the home.
+    pub fn apart(
+        &self,
+        name: &str,
+        mut policy: Policy,
+        own: Vec<PathBuf>,
+        variables: BTreeMap<String, String>,
+    ) -> Self {
+        policy.rules.sandbox.level = Some(reach::level(&self.chain()));
+        let place = Place { adapter: Some(reach::Apart { name: name.into(), own, variables }), ..self.place.clone() };
+        let ledger = Ledger::new(&self.home, self.ledger.borrow().accounts.clone());
+        Self {
+            proxy: self.proxy.clone(),
+            ..Self::new(self.home.clone(), place, Chain(vec![policy]), self.budget, ledger)
+        }
     }
 
     pub fn chain(&self) -> Ref<'_, Chain> {
@@ -128,7 +152,7 @@ impl Gate {
 
     /// Admits what somebody other than the agent has asked for, such as a check. `judges` are the policies that bind them.
     pub fn admit_by<E: Effect>(&self, judges: &Chain, request: Request, effect: E) -> Result<Permit<E>, Refusal> {
-        let asks = judges.consult(request.tool)?;
+        let asks = judges.consult(request.tool)? | effect.consult(judges)?;
         let effect = effect.check(self)?;
         if asks && !request.approved {
             return Err(Refusal::Ask);

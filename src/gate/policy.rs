@@ -81,10 +81,7 @@ impl Policy {
     pub fn load(name: &str, base: &Path, workspace: &Path, home: &Home, may_read: MayRead) -> Result<Self> {
         let mut policy = Self { name: name.into(), ..Self::default() };
         policy.absorb(name, base, home, may_read)?;
-        let Files { read, write } = &mut policy.rules.files;
-        for path in read.iter_mut().chain(write) {
-            *path = workspace.join(expand(path, &home.user)).components().collect();
-        }
+        policy.rules.files.place(workspace, home);
         Ok(policy)
     }
 
@@ -102,7 +99,7 @@ impl Policy {
         };
         let Some(text) = text else { return self.absorb_built_in(name, &file) };
         let rules: Rules = toml::from_str(&text).input_at(&file)?;
-        rules.check().input_at(&file)?;
+        rules.check(home).input_at(&file)?;
         if rules.sandbox.level == Some(Level::Off) && !resolve(&file).path.starts_with(resolve(&folder).path) {
             let cause = format!("{}: only a policy in the home may turn the sandbox off", file.display());
             return Err(Error::usage(cause).hint(format!("move it to {}", folder.display())));
@@ -167,16 +164,34 @@ impl Rules {
     }
 
     /// A rule that could never match would leave open what its author meant to close.
-    fn check(&self) -> Result<(), String> {
+    fn check(&self, home: &Home) -> Result<(), String> {
         let known = || super::TOOLS.iter().map(|(name, _)| *name).chain(super::CAPABILITIES).chain(["emit"]);
         for pattern in self.tools.deny.iter().chain(&self.tools.ask) {
-            if !known().any(|name| matches(pattern, name)) {
+            let adapters = || home.path.join("adapters").read_dir().into_iter().flatten().flatten();
+            let names_adapter = || {
+                adapters().any(|file| matches(pattern, file.file_name().to_string_lossy().trim_end_matches(".toml")))
+            };
+            // A policy may be meant for homes with other adapters too.
+            if !(known().any(|name| matches(pattern, name)) || pattern.contains('.') || names_adapter()) {
                 let names =
                     known().collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", ");
-                return Err(format!("[tools] names `{pattern}`, which is none of: {names}"));
+                return Err(format!("[tools] names `{pattern}`, which is no adapter and none of: {names}"));
             }
         }
-        match self.files.read.iter().chain(&self.files.write).find(|path| path.to_string_lossy().contains(['*', '$'])) {
+        self.files.check()
+    }
+}
+
+impl Files {
+    /// Makes every path absolute.
+    pub fn place(&mut self, workspace: &Path, home: &Home) {
+        for path in self.read.iter_mut().chain(&mut self.write) {
+            *path = workspace.join(expand(path, &home.user)).components().collect();
+        }
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        match self.read.iter().chain(&self.write).find(|path| path.to_string_lossy().contains(['*', '$'])) {
             Some(path) => {
                 Err(format!("[files] takes plain paths, not `{}`; a folder covers all in it", path.display()))
             }

@@ -1,5 +1,6 @@
 //! Turns a chain of policies and a task's place into the plan that the file tools and the sandbox enforce.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -8,13 +9,13 @@ use crate::folder::{Resolved, Resolver, resolve};
 use crate::home::Home;
 use crate::sandbox::git::{Named, Repository};
 use crate::sandbox::project::Surroundings;
-use crate::sandbox::{Access, Level, Plan, View, system};
+use crate::sandbox::{Access, Level, Plan, View, cargo, system};
 
 const DEFAULT_PROCESSES: u64 = 2048;
 const DEFAULT_MEMORY: u64 = 8 << 30;
 
 /// Where a task works, and what there it must leave alone.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Place {
     /// The workspace of the tree's root, and the folder in it where this task works.
     pub workspace: PathBuf,
@@ -28,13 +29,56 @@ pub struct Place {
     pub reserved: Vec<PathBuf>,
     /// The variables that hold the providers' keys, which no policy can pass to a command.
     pub keys: Vec<String>,
+    pub adapter: Option<Apart>,
+}
+
+/// An adapter starts in an empty folder, and sees nothing of the task unless its manifest says so.
+#[derive(Clone)]
+pub struct Apart {
+    pub name: String,
+    pub own: Vec<PathBuf>,
+    pub variables: BTreeMap<String, String>,
+}
+
+pub fn level(chain: &Chain) -> Level {
+    let levels = || chain.rules().map(|rules| rules.sandbox.level);
+    // A link that names no level takes its launcher's, but cannot be enforced with no sandbox at all.
+    let weakest = if levels().all(|level| level.is_some()) { Level::Off } else { Level::Landlock };
+    levels().flatten().max().unwrap_or(Level::Auto).max(weakest)
+}
+
+fn environment(chain: &Chain, place: &Place, view: &View, scratch: &Path, home: &Home) -> BTreeMap<String, String> {
+    let mut env =
+        system::environment(home, scratch, |name| chain.passes(name) && !place.keys.iter().any(|key| key == name));
+    if level(chain) != Level::Off {
+        env.extend(system::proxy_variables(chain.allows_address(std::net::Ipv4Addr::LOCALHOST.into(), 0)));
+        let real = system::cargo_home(home);
+        if !chain.listed_hosts().is_empty() && view.access(&resolve(&real.join("registry")).path) != Access::Write {
+            let with_crates =
+                place.adapter.is_none() && place.cwd.ancestors().any(|folder| folder.join("Cargo.toml").exists());
+            env.insert("CARGO_HOME".into(), cargo::private_home(&real, scratch, with_crates).to_string_lossy().into());
+        }
+    }
+    if let Some(Apart { variables, .. }) = &place.adapter {
+        env.remove(system::DESK_VARIABLE);
+        env.extend(
+            (view.access(&place.cwd) > Access::None)
+                .then(|| ("EVA_WORKSPACE".into(), place.cwd.to_string_lossy().into())),
+        );
+        env.extend(
+            variables
+                .iter()
+                .map(|(name, value)| (name.clone(), value.replace("${TMPDIR}", &scratch.to_string_lossy()))),
+        );
+    }
+    env
 }
 
 pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
     let repository = Repository::around(&place.workspace, &home.user);
     let global = Named::global(home);
     let mut view = granted(chain, place, repository.as_ref(), &global, home);
-    close_evas_own(&mut view, place, home);
+    close_evas_own(&mut view, chain, place, home);
     view.set(scratch, Access::Write);
 
     let sources = chain.0.iter().flat_map(|policy| policy.sources.clone());
@@ -55,13 +99,13 @@ pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
     protected.dedup();
 
     let sandboxes = || chain.rules().map(|rules| &rules.sandbox);
-    // A link that names no level takes its launcher's, but cannot be enforced with no sandbox at all.
-    let weakest = if sandboxes().all(|sandbox| sandbox.level.is_some()) { Level::Off } else { Level::Landlock };
+    let empty = place.adapter.as_ref().map(|_| scratch.join("work")).inspect(|empty| drop(std::fs::create_dir(empty)));
     Plan {
-        level: sandboxes().filter_map(|sandbox| sandbox.level).max().unwrap_or(Level::Auto).max(weakest),
-        workspace: place.cwd.clone(),
+        level: level(chain),
+        workspace: empty.unwrap_or(place.cwd.clone()),
         scratch: scratch.into(),
-        env: system::environment(home, scratch, |name| chain.passes(name) && !place.keys.iter().any(|key| key == name)),
+        env: environment(chain, place, &view, scratch, home),
+        ports: if chain.judge_name("network") <= super::Verdict::Ask { chain.loopback_ports() } else { Vec::new() },
         reserved: place.reserved.iter().filter(|path| view.is_exposed(path)).cloned().collect(),
         protected,
         view,
@@ -78,7 +122,7 @@ pub fn view_from(chain: &Chain, workspace: &Path, home: &Home) -> View {
     let place = Place { workspace: workspace.into(), ..Place::default() };
     let repository = Repository::around(workspace, &home.user);
     let mut view = granted(chain, &place, repository.as_ref(), &Named::global(home), home);
-    close_evas_own(&mut view, &place, home);
+    close_evas_own(&mut view, chain, &place, home);
     view
 }
 
@@ -117,8 +161,18 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, global
     if common.inherited(&home.user) > Access::None {
         common.set(&home.user, Access::None);
     }
-    project.iter().for_each(|path| common.grant(path, Access::Read));
-    around.files.iter().for_each(|path| grant(&mut common, path, Access::Read));
+    if place.adapter.is_none() {
+        project.iter().for_each(|path| common.grant(path, Access::Read));
+        around.files.iter().for_each(|path| grant(&mut common, path, Access::Read));
+    }
+    // A skill in the home may be a link to where its owner keeps it.
+    for skill in of_home(chain, place, home)
+        .iter()
+        .flat_map(|path| links_in(path))
+        .filter(|link| !home.user.starts_with(resolve(link).path))
+    {
+        grant(&mut common, &skill, Access::Read);
+    }
     common.links.extend(home.env.get("HOME").into_iter().flat_map(|given| resolve(given.as_ref()).links));
     let link = |rules: &super::policy::Rules| {
         let mut view = common.clone();
@@ -137,17 +191,38 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, global
     view
 }
 
+/// What may be read in the home: a task's skills, or an adapter's own files.
+fn of_home(chain: &Chain, place: &Place, home: &Home) -> Vec<PathBuf> {
+    match &place.adapter {
+        Some(adapter) => adapter.own.clone(),
+        None => Vec::from_iter((chain.judge("use") <= super::Verdict::Ask).then(|| home.path.join("skills"))),
+    }
+}
+
+/// The links among a folder and its entries.
+fn links_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).map(|entry| entry.path());
+    links.chain(folder.is_symlink().then(|| folder.into()))
+}
+
 /// Hides the home and makes task directories read-only, sparing a workspace that lies inside them.
-fn close_evas_own(view: &mut View, place: &Place, home: &Home) {
+fn close_evas_own(view: &mut View, chain: &Chain, place: &Place, home: &Home) {
     let inside = view.boundaries().map(|(path, _)| path).filter(|path| path.starts_with(&place.workspace));
     let workspace: Vec<_> =
         inside.chain([&*place.workspace]).map(|path| (path.to_owned(), view.access(path))).collect();
     let read_only = |view: &mut View, dir: &PathBuf| {
         view.cap(dir, Access::Read);
-        view.set(dir, Access::Read);
+        if place.adapter.is_none() {
+            view.set(dir, Access::Read);
+        }
     };
     let (around, others): (Vec<_>, Vec<_>) = place.task_dirs.iter().partition(|dir| place.workspace.starts_with(dir));
     view.cap(&home.path, Access::None);
+    of_home(chain, place, home)
+        .iter()
+        .filter(|path| path.exists() && !path.is_symlink())
+        .for_each(|path| view.set(path, Access::Read));
     around.into_iter().for_each(|dir| read_only(view, dir));
     workspace
         .iter()

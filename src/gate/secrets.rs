@@ -22,8 +22,27 @@ impl Secrets {
             keys.iter().any(|key| key == name) || (named_so && !shown(name))
         };
         let found = env.iter().filter(|(name, value)| value.trim().len() >= SHORTEST && secret(name, value));
+        Self::of(found)
+    }
+
+    /// What a manifest calls a secret is one, however short, also in the spellings that JSON and URLs give it.
+    pub fn declared(env: &Env, names: &[String]) -> Self {
+        let spellings = |value: &str| {
+            let json = Value::from(value).to_string();
+            [
+                value.into(),
+                json[1..json.len() - 1].to_owned(),
+                url::form_urlencoded::byte_serialize(value.as_bytes()).collect(),
+            ]
+        };
+        let found = names.iter().filter_map(|name| Some((&**name, env.get(name).filter(|value| value.len() >= 4)?)));
+        Self::of(found.flat_map(|(name, value)| spellings(value).map(|spelling| (name, spelling))))
+    }
+
+    fn of<'a>(found: impl Iterator<Item = (&'a str, impl AsRef<str>)>) -> Self {
         let mut secrets: Vec<_> =
-            found.map(|(name, value)| (value.trim().to_owned(), format!("[masked {name}]"))).collect();
+            found.map(|(name, value)| (value.as_ref().trim().to_owned(), format!("[masked {name}]"))).collect();
+        secrets.dedup();
         secrets.sort_by_key(|(value, _)| std::cmp::Reverse(value.len()));
         Self(secrets)
     }

@@ -30,8 +30,17 @@ impl Env {
 
     /// Replaces each `${NAME}`.
     pub fn expand(&self, text: &str) -> Result<String, String> {
+        self.expand_sparing(text, "")
+    }
+
+    /// The same, but for one name, whose value is not known yet.
+    pub fn expand_sparing(&self, text: &str, spared: &str) -> Result<String, String> {
         let mut expanded = String::new();
         for (plain, name) in pieces(text) {
+            if name == Some(spared) {
+                expanded.extend([plain, "${", spared, "}"]);
+                continue;
+            }
             let value =
                 name.map(|name| self.get(name).ok_or(format!("{name} is not set; the home's `env` file can set it")));
             expanded.extend([plain, value.transpose()?.unwrap_or_default()]);

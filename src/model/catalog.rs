@@ -121,6 +121,17 @@ pub fn find(home: &Home, id: &str) -> Result<Model> {
     })
 }
 
+impl Model {
+    pub fn need_price(&self) -> Result<()> {
+        let id = &self.id;
+        let cure =
+            format!("add to config.toml:\n[models.\"{id}\"]\nusd_per_million = {{ input = 3.0, output = 15.0 }}");
+        self.price.map(drop).ok_or_else(|| {
+            Error::usage(format!("a limit in dollars needs a price, and none is known for {id}")).hint(cure)
+        })
+    }
+}
+
 fn shipped(id: &str) -> Result<ModelConfig> {
     let start = format!("\"{id}\" =");
     let Some(line) = MODELS.lines().find(|line| line.starts_with(&start)) else { return Ok(ModelConfig::default()) };

@@ -1,6 +1,6 @@
 //! What a trigger remembers, as a fold over a journal of its own. Whoever holds that journal runs the trigger.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ const RECENT_EVENTS: usize = 256;
 /// A journal is started anew from what it amounts to, once it is this much longer than twice that.
 const SLACK_BYTES: u64 = 1 << 20;
 
-/// Stands for something that has been dealt with: a key, a file's content, or a state of a file that was hashed.
+/// Stands for something that has been dealt with: a key, or a file's content.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mark(#[serde(with = "hex")] [u8; 16]);
 
@@ -41,6 +41,8 @@ pub struct Memory {
     pub recent: VecDeque<String>,
     pub tails: BTreeMap<PathBuf, Vec<Place>>,
     pub marks: HashSet<Mark>,
+    /// For each path, how its file looked when it was last hashed.
+    pub stamps: HashMap<Mark, Mark>,
     /// The work that is open, in the order in which it arose.
     pub items: BTreeMap<u64, Item>,
     pub last_item: u64,
@@ -60,6 +62,7 @@ pub enum Change {
     Tail(PathBuf, Option<Vec<Place>>),
     Mark(Mark),
     Unmark(Mark),
+    Stamp(Mark, Mark),
     Put(u64, Box<Item>),
     Close(u64),
     Bury(String, Box<DeadLetter>),
@@ -106,6 +109,7 @@ impl Memory {
             Change::Tail(path, None) => drop(self.tails.remove(&path)),
             Change::Mark(mark) => drop(self.marks.insert(mark)),
             Change::Unmark(mark) => drop(self.marks.remove(&mark)),
+            Change::Stamp(path, stamp) => drop(self.stamps.insert(path, stamp)),
             Change::Put(number, item) => {
                 self.last_item = self.last_item.max(number);
                 self.items.insert(number, *item);
@@ -157,8 +161,8 @@ impl Book {
     /// A copy that is thrown away, without the work that belongs to whoever runs the trigger.
     pub fn borrow(home: &Home, file: &Path) -> Result<Self> {
         let id = id_of(file);
-        let Memory { state, cursor, recent, tails, marks, .. } = Memory::read(home, &id)?;
-        let memory = Memory { file: file.into(), state, cursor, recent, tails, marks, ..Memory::default() };
+        let Memory { state, cursor, recent, tails, marks, stamps, .. } = Memory::read(home, &id)?;
+        let memory = Memory { file: file.into(), state, cursor, recent, tails, marks, stamps, ..Memory::default() };
         Ok(Self { id, memory, journal: None, base: 0 })
     }
 

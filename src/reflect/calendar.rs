@@ -9,7 +9,7 @@ use crate::units::Span;
 
 /// The 29th of February on a given weekday comes round within this many days.
 const LONGEST_GAP: usize = 41 * 366;
-const FORMS: &str = "write a time (09:00), a date and time (2027-03-01 09:00), `every 10m`, or a crontab line";
+const FORMS: &str = "there is no such time; write one like 09:00, 2027-03-01 09:00, `every 10m`, or a crontab line";
 
 pub struct Calendar {
     rule: Rule,

@@ -41,12 +41,15 @@ impl Crontab {
     /// Takes a line in lower case.
     pub fn parse(line: &str) -> Result<Self, String> {
         let line = NICKNAMES.iter().find(|(nickname, _)| *nickname == line).map_or(line, |(_, line)| line);
+        if line.starts_with('@') {
+            return Err(format!("the names are {}", NICKNAMES.map(|(nickname, _)| nickname).join(", ")));
+        }
         let [minute, hour, day, month, weekday] = line.split_whitespace().collect::<Vec<_>>()[..] else {
             return Err("a crontab line has five fields: minute, hour, day, month and weekday".into());
         };
-        let fields: cron::Schedule = format!("0 {minute} {hour} {day} {month} *")
-            .parse()
-            .map_err(|_| "the minute must be within 0-59, the hour 0-23, the day 1-31 and the month 1-12 or jan-dec")?;
+        let fields: cron::Schedule = format!("0 {minute} {hour} {day} {month} *").parse().map_err(
+            |_| "ranges must rise, and they and steps must fit minutes 0-59, hours 0-23, days 1-31 and months 1-12",
+        )?;
         Ok(Self {
             minutes: bits(fields.minutes()),
             hours: bits(fields.hours()),
@@ -83,7 +86,8 @@ fn weekdays(field: &str) -> Result<u64, String> {
     let item = |item: &str| if item.starts_with("0-") { item.into() } else { item.replace("-0", "-7") };
     let numbered = numbered.split(',').map(item).collect::<Vec<_>>().join(",");
     let found = format!("0 0 {numbered} * * *").parse::<cron::Schedule>().ok().map(|fields| bits(fields.hours()));
-    let found =
-        found.filter(|found| *found < 1 << 8).ok_or(format!("`{field}` is no weekday; write mon to sun, or 0 to 7"))?;
+    let found = found
+        .filter(|found| *found < 1 << 8)
+        .ok_or(format!("`{field}` is no weekday or rising range of them; write mon to sun, or 0 to 7"))?;
     Ok(found & 0x7f | found >> 7)
 }

@@ -13,7 +13,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 
-use super::book::{Change, Mark};
+use super::book::{Change, Mark, Memory};
 use super::version::Version;
 use super::watcher::{Listener, Touch, is_shared};
 use super::{Arrival, Shared};
@@ -48,6 +48,8 @@ struct Watch {
     new_folders: RefCell<BTreeSet<(usize, PathBuf)>>,
     pending: RefCell<HashMap<Rc<Path>, Pending>>,
     by_time: RefCell<BTreeSet<(Duration, Rc<Path>)>>,
+    /// What a person has been told cannot be read.
+    unreadable: RefCell<HashSet<PathBuf>>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,8 +62,17 @@ struct Pending {
 
 impl Files {
     pub fn new(shared: Rc<Shared>, version: Rc<Version>, bell: Rc<Notify>) -> Self {
-        let (roots, new_folders, pending, by_time) = Default::default();
-        let watch = Rc::new(Watch { shared, version, roots, look_at_all: true.into(), new_folders, pending, by_time });
+        let (roots, new_folders, pending, by_time, unreadable) = Default::default();
+        let watch = Rc::new(Watch {
+            shared,
+            version,
+            roots,
+            look_at_all: true.into(),
+            new_folders,
+            pending,
+            by_time,
+            unreadable,
+        });
         let hearing = watch.clone();
         let listener = Rc::new(move |path: &Path, touch| {
             if hearing.hear(path, touch) {
@@ -78,30 +89,30 @@ impl Files {
     }
 
     /// Deals with one thing that is due.
-    pub async fn take(&mut self, marks: &HashSet<Mark>) -> Option<Arrival> {
+    pub async fn take(&mut self, memory: &Memory) -> Option<Arrival> {
         let (watch, now) = (self.watch.clone(), self.watch.shared.clock.steady());
         if watch.look_at_all.take() || self.poll.is_some_and(|poll| poll <= now) {
-            self.look_at_all(marks).await;
+            self.look_at_all(memory).await;
             return None;
         }
         let folder = watch.new_folders.borrow_mut().pop_first();
         if let Some((pattern, folder)) = folder {
-            let (heard, _) = self.scan(pattern, &folder, marks).await;
+            let (heard, _) = self.scan(pattern, &folder, memory).await;
             self.poll = self.poll.or((!heard).then_some(now + POLL));
             return None;
         }
         let path = watch.by_time.borrow().first().filter(|(due, _)| *due <= now)?.1.clone();
-        watch.examine(&path, watch.unqueue(&path)?, marks).await
+        watch.examine(&path, watch.unqueue(&path)?, memory).await
     }
 
-    async fn look_at_all(&mut self, marks: &HashSet<Mark>) {
+    async fn look_at_all(&mut self, memory: &Memory) {
         let Watch { shared, version, roots, .. } = &*self.watch;
         let found: Vec<_> = version.watch.iter().map(|pattern| resolve(&version.place(&pattern.base)).path).collect();
         roots.replace(found.clone());
         let (mut all_heard, mut cost) = (true, Duration::ZERO);
         for (pattern, root) in found.iter().enumerate() {
             all_heard &= shared.watcher.watch_nearest(root, &self.listener);
-            let (heard, took) = self.scan(pattern, root, marks).await;
+            let (heard, took) = self.scan(pattern, root, memory).await;
             (all_heard, cost) = (all_heard && heard, cost + took);
         }
         shared.scan_cost.set(shared.scan_cost.get() + cost);
@@ -109,7 +120,7 @@ impl Files {
     }
 
     /// Listens to a folder and those in it, and queues the files that have changed. Says whether all will be heard, and the cost.
-    async fn scan(&self, at: usize, folder: &Path, marks: &HashSet<Mark>) -> (bool, Duration) {
+    async fn scan(&self, at: usize, folder: &Path, memory: &Memory) -> (bool, Duration) {
         let (watch, root) = (&self.watch, self.watch.roots.borrow()[at].clone());
         let pattern = &watch.version.watch[at];
         let depth = pattern.depth.saturating_sub(folder.iter().count().saturating_sub(root.iter().count()));
@@ -120,13 +131,17 @@ impl Files {
         let (mut heard, mut cost, mut began) = (true, Duration::ZERO, Instant::now());
         let entries =
             walkdir::WalkDir::new(folder).follow_root_links(false).max_depth(depth).into_iter().filter_entry(wanted);
-        for (count, entry) in entries.flatten().enumerate() {
+        let complain = |error: walkdir::Error| {
+            let cause = error.io_error().filter(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
+            cause.zip(error.path()).inspect(|(cause, path)| watch.complain(path, cause));
+        };
+        for (count, entry) in entries.filter_map(|entry| entry.map_err(complain).ok()).enumerate() {
             let path = entry.path();
             if entry.file_type().is_dir() && entry.depth() < depth {
                 heard &= watch.shared.watcher.watch(path, &self.listener);
             } else if entry.file_type().is_file()
                 && path.strip_prefix(&root).is_ok_and(|inner| takes(pattern, inner))
-                && path.symlink_metadata().is_ok_and(|found| !marks.contains(&stamp(path, &found)))
+                && path.symlink_metadata().is_ok_and(|found| memory.stamps.get(&name(path)) != Some(&stamp(&found)))
                 && !watch.pending.borrow().contains_key(path)
             {
                 watch.queue(path, Touch::Unknown, watch.version.settle, None);
@@ -157,6 +172,8 @@ impl Watch {
                 match touch {
                     Touch::Gone => drop(self.unqueue(path)),
                     Touch::Finished => self.queue(path, touch, settle, None),
+                    // A change of mode says nothing of a writer.
+                    Touch::Created if self.pending.borrow().contains_key(path) => {}
                     _ => self.queue(path, touch, settle.max(AFTER_CREATION), None),
                 }
                 concerns = true;
@@ -178,10 +195,10 @@ impl Watch {
         Some(pending)
     }
 
-    async fn examine(&self, path: &Path, pending: Pending, marks: &HashSet<Mark>) -> Option<Arrival> {
+    async fn examine(&self, path: &Path, pending: Pending, memory: &Memory) -> Option<Arrival> {
         let found = path.symlink_metadata().ok().filter(Metadata::is_file)?;
-        let (seen, shown) = (stamp(path, &found), self.shown(path)?);
-        let mut arrival = Arrival { changes: vec![Change::Mark(seen)], ..Arrival::default() };
+        let (seen, shown) = (stamp(&found), self.shown(path)?);
+        let mut arrival = Arrival { changes: vec![Change::Stamp(name(path), seen)], ..Arrival::default() };
         if self.version.view.access(path) == Access::None {
             return None;
         }
@@ -198,19 +215,26 @@ impl Watch {
             (Err(error), _) => Err(error),
             (_, None) => Err(io::Error::other("its name is not UTF-8; rename it")),
         };
-        if path.symlink_metadata().is_ok_and(|now| stamp(path, &now) != seen) {
+        if path.symlink_metadata().is_ok_and(|now| stamp(&now) != seen) {
             self.queue(path, pending.touch, self.version.settle, None);
             return None;
         }
-        let digest = digest.map_err(|error| arrival.problem = Some(format!("{} is skipped: {error}", shown.display())));
-        let content =
-            digest.as_ref().ok().map(|digest| Mark::of(&[path.as_os_str().as_encoded_bytes(), digest.as_bytes()]));
-        if let Some(content) = content.filter(|content| !marks.contains(content)) {
+        // Without its stamp, the next search finds it again.
+        let digest = digest.map_err(|error| self.complain(path, &error)).ok()?;
+        let content = Mark::of(&[path.as_os_str().as_encoded_bytes(), digest.as_bytes()]);
+        if !memory.marks.contains(&content) {
             arrival.changes.push(Change::Mark(content));
-            (arrival.event, arrival.content) = (Some(json!({"path": shown, "sha256": digest.ok()})), Some(content));
+            (arrival.event, arrival.content) = (Some(json!({"path": shown, "sha256": digest})), Some(content));
             arrival.written = Some(changed_at(&found));
         }
         Some(arrival)
+    }
+
+    fn complain(&self, path: &Path, error: &io::Error) {
+        if self.unreadable.borrow_mut().insert(path.into()) {
+            self.shared
+                .say(&self.version.name, format_args!("{} waits, as it cannot be read: {error}", path.display()));
+        }
     }
 
     /// How long to wait before another look, unless its writer is through.
@@ -243,9 +267,13 @@ fn takes(pattern: &Pattern, inner: &Path) -> bool {
     !name.is_empty() && !name.starts_with(b"~$") && !DRAFTS.iter().any(is_draft) && pattern.matches(inner)
 }
 
-fn stamp(path: &Path, found: &Metadata) -> Mark {
+fn name(path: &Path) -> Mark {
+    Mark::of(&[path.as_os_str().as_encoded_bytes()])
+}
+
+fn stamp(found: &Metadata) -> Mark {
     let numbers = [found.ino() as i64, found.len() as i64, found.mtime(), found.ctime(), found.ctime_nsec()];
-    Mark::of(&[path.as_os_str().as_encoded_bytes(), numbers.map(i64::to_le_bytes).as_flattened()])
+    Mark::of(&[numbers.map(i64::to_le_bytes).as_flattened()])
 }
 
 pub fn changed_at(found: &Metadata) -> f64 {

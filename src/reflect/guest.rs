@@ -24,6 +24,7 @@ use crate::task::settings::{Launch, Script, Triggered};
 use crate::units::Span;
 
 const FUNCTIONS: [&str; 8] = ["call", "emit", "glob", "idle", "log", "now", "wake", "saved"];
+const SCHEDULER: &str = include_str!("../../reflect/scheduler.luau");
 const LONGEST_CALLBACK: Duration = Duration::from_secs(600);
 const MOST_STATE_BYTES: usize = 4 << 20;
 const MOST_EMITS: usize = 1000;
@@ -94,6 +95,7 @@ impl Guest {
         let settings: Settings = serde_path_to_error::deserialize(settings).input_at(file)?;
         match (callbacks.contains_key(&Callback::Check), settings.listens()) {
             (false, false) => return Ok(None),
+            _ if script.source == SCHEDULER => return Ok(None),
             (false, _) => return Err("it defines no global function `check`").input_at(file),
             (_, false) => return Err("it sets none of the globals INTERVAL, WATCH, TAIL and TOPICS").input_at(file),
             _ => {}
@@ -117,15 +119,16 @@ impl Guest {
         let mut slot = engine.lock().await;
         let (mut machine, holds) = match slot.take() {
             Some(running) => running,
-            None if self.version.schedule.is_some() => {
-                let source = include_str!("../../reflect/scheduler.luau").into();
-                (
-                    boot(shared, &Script { name: "scheduler".into(), source, ..Script::default() }, &Value::Null)
-                        .await?
-                        .0,
-                    None,
+            None if self.version.schedule.is_some() => (
+                boot(
+                    shared,
+                    &Script { name: "scheduler".into(), source: SCHEDULER.into(), ..Script::default() },
+                    &Value::Null,
                 )
-            }
+                .await?
+                .0,
+                None,
+            ),
             None => (boot(shared, &self.version.script, &self.state).await?.0, None),
         };
         let stale = Some(&self.state).filter(|state| holds.as_ref() != Some(state));
@@ -171,9 +174,9 @@ impl Guest {
     /// Ends the sandbox of its commands, and with `for_good` the task in which it makes its calls.
     pub async fn rest(&mut self, for_good: bool) -> Result<()> {
         match self.hands.take_if(|hands| for_good || hands.task.state().seq > MOST_RECORDS) {
-            Some(hands) => hands.task.finish(Ok(String::new())).await,
+            Some(hands) => hands.finish().await,
             None => match &self.hands {
-                Some(hands) => hands.task.end_sandbox().await,
+                Some(hands) => hands.rest().await,
                 None => Ok(()),
             },
         }
@@ -209,6 +212,9 @@ impl Host<'_> {
             ("emit", [Value::String(topic), payload @ ..]) => {
                 return Ok(self.emit(topic, payload.first().cloned().unwrap_or_default()));
             }
+            ("wake", [Value::Number(time)]) if time.as_f64() < Some(1e9) => {
+                return Ok(Err("eva.wake takes a time, such as eva.now() + 60".into()));
+            }
             ("wake", [] | [Value::Null | Value::Number(_)]) => {
                 self.returned.wake = Some(arguments.first().and_then(Value::as_f64));
                 Value::Null
@@ -239,7 +245,8 @@ impl Host<'_> {
     async fn call(&mut self, tool: &str, arguments: Value) -> Result<Answer> {
         let shared = self.shared;
         if !["read", "glob", "fetch"].contains(&tool) {
-            self.spell.get_or_insert_with(|| shared.activity.begin(self.by.hops, shared.clock.wall()));
+            let spell = self.spell.get_or_insert_with(|| shared.activity.begin(self.by.hops, shared.clock.wall()));
+            spell.note(shared.clock.wall(), Some((tool, &arguments)));
         }
         let hands = match self.hands {
             Some(hands) => hands,
@@ -249,7 +256,9 @@ impl Host<'_> {
             }
         };
         hands.task.hops.set(self.by.hops);
-        hands.call(tool, arguments).await
+        let answer = hands.call(tool, arguments).await;
+        self.spell.iter().for_each(|spell| spell.note(shared.clock.wall(), None));
+        answer
     }
 
     fn own_launch(&self) -> Launch {

@@ -64,7 +64,7 @@ impl Health {
     }
 
     pub fn succeed(&mut self, of_task: bool) {
-        if of_task || (self.failures > 0 && !self.of_task) {
+        if of_task || !self.of_task {
             *self = Self::with(self.pause.take());
         }
     }

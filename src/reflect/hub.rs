@@ -25,6 +25,7 @@ use crate::task::launch::allow_open_files;
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Looking for changes that raised no event takes no more than one part in so many of the time.
 const SCAN_SHARE: u32 = 4000;
+const RETRY: Duration = Duration::from_secs(30);
 const TIME_TO_END: Duration = Duration::from_secs(2);
 
 struct Known {
@@ -41,6 +42,8 @@ struct Hub {
     refused: RefCell<BTreeSet<PathBuf>>,
     listener: Listener,
     feed: Feed,
+    /// When files that did not load were last tried again.
+    retried: Instant,
 }
 
 /// Gives the exit code.
@@ -53,7 +56,8 @@ pub async fn run(home: Rc<Home>, mut options: Options, tell: Box<dyn Fn(News)>) 
     (options.launch.pool, options.launch.background) = (Some(pool.clone()), true);
     ["triggers", "ledgers", MAILBOX].iter().try_for_each(|folder| home.folder(folder).map(drop))?;
     let shared = Shared::new(home, options, Clock::real(), tell);
-    let _lock = check(&shared, &pool)?;
+    check(&shared.home, &shared.options)?.iter().for_each(|warning| shared.say("eva", warning));
+    let _lock = (shared.options.aim == Aim::Watch).then(|| lock(&shared.home, &pool)).transpose()?;
     let mut hub = Hub::new(shared.clone())?;
     let mut ready = Some(match &shared.options.listen {
         Some(address) => format!(", and webhooks at http://{}", listen::start(shared.clone(), address).await?),
@@ -91,10 +95,10 @@ pub async fn run(home: Rc<Home>, mut options: Options, tell: Box<dyn Fn(News)>) 
     Ok(code)
 }
 
-/// Refuses flags and settings that would fail every task, and a second process on the same paths.
-fn check(shared: &Shared, pool: &str) -> Result<Option<std::fs::File>> {
-    let (home, flags) = (&shared.home, &shared.options.launch);
-    shared.options.paths.iter().try_for_each(|path| path.metadata().input_at(path).map(drop))?;
+/// Refuses flags and settings that would fail every task, and gives the warnings on the rest.
+pub fn check(home: &Home, options: &Options) -> Result<Vec<String>> {
+    let (flags, mut warnings) = (&options.launch, Vec::new());
+    options.paths.iter().try_for_each(|path| path.metadata().input_at(path).map(drop))?;
     if let Some(workspace) = flags.workspace.as_ref().filter(|workspace| !workspace.is_dir()) {
         return Err(Error::usage(format!("the workspace {} is not a folder", workspace.display())));
     }
@@ -107,33 +111,36 @@ fn check(shared: &Shared, pool: &str) -> Result<Option<std::fs::File>> {
     let model = crate::model::catalog::choose(home, flags.model.as_deref(), None);
     match model.and_then(|id| crate::model::catalog::find(home, &id)) {
         Err(error) if flags.model.is_some() => return Err(error),
-        Err(error) if shared.options.aim == Aim::Watch && flags.agent.is_none() => {
-            shared.say("eva", format_args!("tasks that need a model will fail: {error}"))
+        Err(error) if options.aim == Aim::Watch && flags.agent.is_none() => {
+            warnings.push(format!("tasks that need a model will fail: {error}"))
         }
+        Ok(model) if flags.budget.usd.is_some() => model.need_price()?,
         _ => {}
     }
-    if shared.options.aim != Aim::Watch {
-        return Ok(None);
+    if options.aim == Aim::Watch {
+        home.config
+            .notify
+            .iter()
+            .try_for_each(|to| notice::is_capability(home, to).map(drop))
+            .input_at("`notify` in config.toml")?;
     }
-    home.config
-        .notify
-        .iter()
-        .try_for_each(|to| notice::address(home, to).map(drop))
-        .input_at("`notify` in config.toml")?;
-    if shared.workspace.is_none() {
-        shared.say(
-            "eva",
-            format_args!(
-                "each task works in a folder of its own, as {} is not safe to hand over; --workspace names one",
-                flags.cwd.display()
-            ),
-        );
+    if options.aim == Aim::Watch && flags.workspace.is_none() && !crate::task::is_safe_workspace(&flags.cwd, home) {
+        let cure = "--workspace or WORKSPACE names one, as a script that watches files needs";
+        warnings.push(format!(
+            "each task works in a folder of its own, as {} is not safe to hand over; {cure}",
+            flags.cwd.display()
+        ));
     }
+    Ok(warnings)
+}
+
+/// Keeps a second process off the same paths, even while they have no trigger.
+fn lock(home: &Home, pool: &str) -> Result<std::fs::File> {
     let path = home.path.join(format!("triggers/{pool}.lock"));
     let lock = std::fs::File::create(&path).at(&path)?;
     fs2::FileExt::try_lock_exclusive(&lock)
         .map_err(|_| Error::new(Kind::Busy, "another process is running these triggers"))?;
-    Ok(Some(lock))
+    Ok(lock)
 }
 
 /// The hub's own times.
@@ -166,7 +173,14 @@ impl Hub {
             }
         });
         let feed = Feed::new(shared.clone(), Feed::end(&shared.home)?, shared.bell.clone())?;
-        Ok(Self { shared, triggers: BTreeMap::new(), refused: Default::default(), listener, feed })
+        Ok(Self {
+            shared,
+            triggers: BTreeMap::new(),
+            refused: Default::default(),
+            listener,
+            feed,
+            retried: Instant::now(),
+        })
     }
 
     /// Does what is due, and gives the time at which more will be.
@@ -213,12 +227,28 @@ impl Hub {
 
         let files = list(&shared.loaded_from);
         allow_open_files(8 * (files.len() as u64 + shared.home.config.max_agents.get()) + 256);
+        // A script that spins as it loads takes seconds to fail, so it is not tried at every look.
+        let in_doubt = self.retried.elapsed() > RETRY;
+        self.retried = if in_doubt { began } else { self.retried };
         self.triggers.retain(|_, known| known.handle.standing.get() != Standing::Gone);
+        // What does not load may be waiting for a module beside it.
+        let is_module = |file: &PathBuf, known: &Known| {
+            known.handle.standing.get() == Standing::Unarmed && stamps(file, &known.handle) != known.stamps
+        };
+        let in_doubt = in_doubt
+            || self.triggers.iter().any(|(file, known)| is_module(file, known))
+            || files.len() > self.triggers.len();
         for (file, known) in &mut self.triggers {
             let (stamps, removed) = (stamps(file, &known.handle), !files.contains(file));
             match removed {
                 true if !known.removed => known.handle.send(Signal::Removed),
-                false if known.removed || stamps != known.stamps => known.handle.send(Signal::Reload),
+                false
+                    if known.removed
+                        || stamps != known.stamps
+                        || (in_doubt && known.handle.problem.borrow().is_some()) =>
+                {
+                    known.handle.send(Signal::Reload)
+                }
                 _ => {}
             }
             (known.stamps, known.removed) = (stamps, removed);
@@ -228,7 +258,7 @@ impl Hub {
             match self.open(&file) {
                 Ok(book) => books.push(book),
                 Err(error) if at_start && error.kind == Kind::Busy => return Err(error),
-                Err(error) if self.refused.borrow_mut().insert(file) => drop(shared.refuse::<()>(error)),
+                Err(error) if self.refused.borrow_mut().insert(file) => shared.refuse(error.to_string()),
                 Err(_) => {}
             }
         }
@@ -247,7 +277,11 @@ impl Hub {
         match self.shared.options.aim {
             Aim::Watch => Book::open(home, file),
             Aim::Trial => Book::borrow(home, file),
-            Aim::RunNow => Book::open(home, file).or_else(|_| Book::borrow(home, file)),
+            // What `eva reflect` has left undone is not for this run to take up.
+            Aim::RunNow => Book::open(home, file)
+                .ok()
+                .filter(|book| book.items.is_empty())
+                .map_or_else(|| Book::borrow(home, file), Ok),
         }
     }
 

@@ -87,7 +87,6 @@ struct Arrival {
     /// An event knows its hops. For a file they are inferred from when it was written.
     hops: u32,
     written: Option<f64>,
-    problem: Option<String>,
 }
 
 /// What the triggers of one process have in common.
@@ -149,7 +148,10 @@ impl Shared {
     }
 
     fn say(&self, name: &str, text: impl Display) {
-        (self.tell)(News::Line(self.secrets.mask(format!("{name}: {text}")).into()));
+        // An error of Lua starts with the name already.
+        let text = text.to_string();
+        let line = if text.starts_with(&format!("{name}:")) { text } else { format!("{name}: {text}") };
+        (self.tell)(News::Line(self.secrets.mask(line).into()));
     }
 
     fn show(&self, row: Value) {
@@ -158,15 +160,29 @@ impl Shared {
 
     /// Not at once, as an editor saves in several steps.
     fn look_soon(&self) {
-        self.look_at.set(Some(self.clock.steady() + Duration::from_millis(40)));
+        let soon = self.clock.steady() + Duration::from_millis(40);
+        self.look_at.set(Some(self.look_at.get().map_or(soon, |planned| planned.min(soon))));
         self.bell.notify_one();
     }
 
     /// Reports a file that does not load.
-    fn refuse<T>(&self, error: impl Display) -> Option<T> {
-        self.say("eva", error);
+    fn refuse(&self, error: String) {
+        self.say("eva", &error);
         self.note_failure(if self.options.aim == Aim::Watch { 0 } else { 2 });
-        None
+        self.notify("failed", error);
+    }
+
+    /// A notice that belongs to no trigger's book.
+    fn notify(&self, state: &str, text: String) {
+        if let Some(to) = self.home.config.notify.clone().filter(|_| self.options.aim == Aim::Watch) {
+            let message = notice::Message {
+                text: self.secrets.mask(text).into(),
+                name: "eva".into(),
+                state: state.into(),
+                dir: None,
+            };
+            tokio::task::spawn_local(notice::Notice { to, message }.insist(self.home.clone(), 12));
+        }
     }
 
     fn note_failure(&self, code: u8) {
@@ -187,11 +203,7 @@ impl Shared {
             Some(spend::Capped { reason, is_news }) if !was_closed => {
                 self.say("eva", &reason);
                 self.closing.notify_waiters();
-                if let Some(to) = self.home.config.notify.clone().filter(|_| is_news) {
-                    let message =
-                        notice::Message { text: reason, name: "eva".into(), state: "paused".into(), dir: None };
-                    tokio::task::spawn_local(notice::Notice { to, message }.insist(self.home.clone(), 12));
-                }
+                is_news.then(|| self.notify("paused", reason));
             }
             _ => self.queue.admit(),
         }

@@ -48,6 +48,9 @@ impl Trigger {
             changes.push(self.book.add(Item { hops: item.hops + 1, ..Work::Emit(event).into() }));
         }
         let (mut keys, is_tick) = (std::collections::HashSet::new(), number.is_none());
+        changes.extend(
+            (self.version.once && !tasks.is_empty()).then(|| Change::Retired(Some(self.version.digest.clone()))),
+        );
         for mut asked in tasks {
             let is_open = || {
                 self.book.items.values().filter_map(|item| item.work.job()).any(|job| job.asked.input == asked.input)
@@ -65,10 +68,9 @@ impl Trigger {
                 (self.shared.home.path.join("tasks").join(new_id()), item.work.event().cloned().unwrap_or_default());
             let work = Work::Task(Job { asked, dir, event, lasting, heard: None }.into());
             changes.push(self.book.add(Item { work, failures: 0, ..*item }));
-            changes.extend(self.version.once.then(|| Change::Retired(Some(self.version.digest.clone()))));
         }
         let mut health = self.book.health.clone();
-        is_tick.then(|| health.succeed(false));
+        matches!(item.work, Work::Call(Callback::Check, _)).then(|| health.succeed(false));
         self.commit_with(health, changes)?;
         if acted { self.book.sync() } else { Ok(()) }
     }
@@ -87,7 +89,7 @@ impl Trigger {
 
     pub(super) fn tick_raised(&mut self, error: String, began: f64) -> Result<()> {
         self.say(&error);
-        self.shared.note_failure(1);
+        self.shared.note_failure((self.shared.options.aim != Aim::Watch).into());
         // It is tried again after its rest, however long its interval is.
         self.wake = Some(0.0);
         let (mut health, mut changes) = (self.book.health.clone(), Vec::new());
@@ -170,6 +172,11 @@ impl Trigger {
             item.failures += 1;
             self.agenda.insert(number, self.shared.clock.steady() + wait);
         }
+        // A task that was refused has not used up its script.
+        if phase.is_none() && self.version.once && self.book.items.len() == 1 {
+            changes.push(Change::Retired(None));
+            self.spent = true;
+        }
         changes.extend((health != self.book.health).then_some(Change::Health(health)));
         if last && lasting && phase != Some(Phase::Done) {
             return self.give_up(number, item, error, changes);
@@ -206,17 +213,22 @@ impl Trigger {
         if self.shared.options.aim == Aim::Trial {
             return self.commit(changes);
         }
-        let (id, error) = (new_id(), text::clip(&error, 4000, "cut").into_owned());
+        let (id, error) = (new_id(), text::clip(&self.shared.secrets.mask(error), 4000, "cut").into_owned());
         let letter = DeadLetter { time: crate::units::now(), error, item };
         let (row, item) = (json!(super::letters::Row::new(&id, &self.book.file, &letter)), &letter.item);
-        self.say(format_args!("set aside as the dead letter {id}: {}", one_line(&letter.error, 200)));
+        let about =
+            item.work.event().and_then(|event| event.get("path").or(event.get("topic"))?.as_str()).unwrap_or("this");
+        self.say(format_args!("{about} is set aside as the dead letter {id}: {}", one_line(&letter.error, 200)));
         changes.extend(item.content.map(Change::Unmark));
         // What fails on a dead letter must not beget another without end.
         let about_letter = matches!(item.work, Work::Call(Callback::OnDead, _))
             || item.work.event().is_some_and(|event| event["topic"] == "/trigger/dead_letter");
         if !about_letter {
             let event = Work::Emit(Emitted::own("/trigger/dead_letter", row.clone()));
-            changes.push(self.book.add(Item { hops: item.hops.min(super::loops::SUSPECT_HOPS) + 1, ..event.into() }));
+            changes.extend(
+                (item.hops + 1 < super::loops::MOST_HOPS)
+                    .then(|| self.book.add(Item { hops: item.hops + 1, ..event.into() })),
+            );
             if item.work.event().is_some() && self.version.callbacks.contains_key(&Callback::OnDead) {
                 changes.push(self.book.add(Item { hops: item.hops, ..Work::Call(Callback::OnDead, row).into() }));
             }

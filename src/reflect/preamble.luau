@@ -29,19 +29,21 @@ local function pack(value: any, depth: number): any
 end
 
 -- A script may hold on to any table in its state, so each is filled in place.
-local function restore(target: any, saved: any): any
+local function restore(target: any, saved: any, filled: { [any]: boolean }): any
 	local before = table.clone(target)
+	filled[target] = true
 	table.clear(target)
 	for key: any, member in pairs(saved) do
 		local bare = type(key) == "string" and string.match(key, "^#(.*)")
 		local name: any = if bare then tonumber(bare) or bare else key
 		local had = before[name]
-		target[name] = if type(member) == "table" then restore(if type(had) == "table" then had else {}, member) else member
+		local place = if type(had) == "table" and not filled[had] then had else {}
+		target[name] = if type(member) == "table" then restore(place, member, filled) else member
 	end
 	return target
 end
 
-api.state = restore({}, api.saved() or {})
+api.state = restore({}, api.saved() or {}, {})
 api.saved = nil
 
 function globals.__declare(): any
@@ -57,7 +59,7 @@ end
 
 function globals.__call(request: { name: string, argument: any, state: any }): any
 	if request.state then
-		restore(api.state, request.state)
+		restore(api.state, request.state, {})
 	end
 	local value, why = globals[request.name](request.argument)
 	if not value and type(why) == "string" then

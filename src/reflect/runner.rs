@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Shared;
 use super::clock::seconds;
+use super::loops::Spell;
 use super::queue::Line;
 use super::work::Job;
 use crate::agent::is_interruption;
@@ -85,7 +86,7 @@ async fn follow(shared: &Shared, line: &Rc<Line>, job: &Job, launch: Launch) -> 
             }
         };
         let spell = shared.activity.begin(launch.trigger.as_ref().map_or(0, |by| by.hops), shared.clock.wall());
-        let ran = run(shared, launch).await;
+        let ran = run(shared, launch, &spell).await;
         spell.ended.set(Some(shared.clock.wall()));
         match ran {
             Err(error) if error.kind == Kind::Busy => tokio::time::sleep(Duration::from_millis(50)).await,
@@ -102,10 +103,11 @@ fn is_answered(shared: &Shared, state: &State) -> Result<bool> {
 }
 
 /// The task stops when this process lets go of it, which it does once the queue is closed.
-async fn run(shared: &Shared, launch: Launch) -> Result<()> {
+async fn run(shared: &Shared, launch: Launch, spell: &Spell) -> Result<()> {
     let (dir, mut process) = (launch.dir.clone(), Process::spawn()?);
     let accepted = process.begin(&Order { launch, wait: shared.options.wait, tethered: true }).await;
-    if let Ok(Report { status: Status { usage: mut counted, .. }, .. }) = accepted {
+    if let Ok(Report { status: Status { usage: mut counted, ref id, .. }, .. }) = accepted {
+        spell.follow(shared.home.task_journal(id));
         let mut count = || {
             let usage = usage_in(&dir).unwrap_or(counted);
             shared.spend(usage.beyond(std::mem::replace(&mut counted, usage)));

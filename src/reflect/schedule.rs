@@ -62,10 +62,8 @@ impl Schedule {
     fn parse(text: String, stem: &str) -> Result<Self, String> {
         let mut written: Written = text::parse_json(&text)?;
         written.spec.shift_remove("$schema");
-        Spec::check(&mut written.spec).map_err(|error| {
-            let own = ", or a schedule's own: name, schedule, repeat, on, timezone, enabled, max_delay, notify, workspace, priority, task";
-            format!("{error}{}", if error.contains("unknown field") { own } else { "" })
-        })?;
+        let own = "name, schedule, repeat, on, timezone, enabled, max_delay, notify, workspace, priority, task";
+        Spec::check(&mut written.spec).map_err(|error| Spec::or_own(error, own))?;
         if written.task.trim().is_empty() {
             return Err("`task` is empty".into());
         }

@@ -66,7 +66,7 @@ impl Source {
 
     pub async fn take(&mut self, book: &Book) -> Result<Arrival> {
         Ok(match self {
-            Self::Files(files) => files.take(&book.marks).await.unwrap_or_default(),
+            Self::Files(files) => files.take(book).await.unwrap_or_default(),
             Self::Tail(tail) => tail.take(book.tails.get(&tail.path()).map_or(&[], Vec::as_slice)),
             Self::Topics(feed, version) => feed.take(version, book)?,
         })

@@ -1,6 +1,6 @@
 //! `TAIL`: the whole lines that are added to a log, across rotation.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -53,22 +53,27 @@ pub struct Tail {
     due: Rc<Cell<Option<Duration>>>,
     /// The files of the last look stay open, in case rotation removes one.
     open: Vec<File>,
+    /// As written, and where that led at the last look.
+    logs: Rc<RefCell<[PathBuf; 2]>>,
+    complained: bool,
 }
 
 impl Tail {
     pub fn new(shared: Rc<Shared>, version: Rc<Version>, written: PathBuf, bell: Rc<Notify>) -> Self {
         let due = Rc::new(Cell::new(Some(Duration::ZERO)));
         let (next, settle, clock) = (due.clone(), version.settle, shared.clone());
-        let logs = [version.place(&written), resolve(&version.place(&written)).path];
+        let logs = Rc::new(RefCell::new([version.place(&written), version.place(&written)]));
+        let known = logs.clone();
         let listener = Rc::new(move |path: &Path, touch| {
             let soon = clock.clock.steady() + settle;
-            let concerns = touch == Touch::Unknown || logs.iter().any(|log| log.starts_with(path) || is_kin(path, log));
+            let concerns =
+                touch == Touch::Unknown || known.borrow().iter().any(|log| log.starts_with(path) || is_kin(path, log));
             if concerns && next.get().is_none_or(|due| due > soon) {
                 next.set(Some(soon));
                 bell.notify_one();
             }
         });
-        Self { shared, version, written, listener, due, open: Vec::new() }
+        Self { shared, version, written, listener, due, logs, open: Vec::new(), complained: false }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -98,13 +103,29 @@ impl Tail {
             [&path, &real].map(|log| self.shared.watcher.watch_nearest(log.parent().unwrap_or(log), &self.listener));
         self.due.set(heard.contains(&false).then(|| self.shared.clock.steady() + POLL));
 
+        self.logs.borrow_mut()[1] = real.clone();
         let current = self.readable(&path);
+        let closed = current.is_none() && path.try_exists().unwrap_or(true);
+        if !std::mem::replace(&mut self.complained, closed) && closed {
+            self.shared.say(
+                &self.version.name,
+                format_args!("{} cannot be read, by this user or under its policy", path.display()),
+            );
+        }
         let in_current = |place: &Place| current.as_ref().and_then(|file| place.find_in(file));
         let (earlier, last) = match known.split_last() {
             Some((last, earlier)) if in_current(last).is_some() => (earlier, in_current(last)),
             _ => (known, current.as_ref().and_then(|file| Place::at(file, 0))),
         };
         let mut files: Vec<_> = earlier.iter().filter_map(|place| self.rotated(*place, &real)).collect();
+        if earlier.len() == known.len() {
+            let between = files.last().map(|(_, file)| self.rotated_since(file, &real)).unwrap_or_default();
+            files.extend(between);
+        }
+        // A log that is away for now, as on a mount that comes late, keeps its place.
+        if files.is_empty() && current.is_none() {
+            return Arrival::default();
+        }
         let rotated = files.len();
         files.extend(last.zip(current));
 
@@ -125,6 +146,27 @@ impl Tail {
         (places, self.open) = files.into_iter().unzip();
         arrival.changes.extend((places != known).then(|| Change::Tail(path, Some(places))));
         arrival
+    }
+
+    /// The files of further rotations while eva was down, the oldest first. Compressed ones are left out.
+    fn rotated_since(&self, read: &File, log: &Path) -> Vec<(Place, File)> {
+        let age = |file: &File| file.metadata().and_then(|found| found.modified()).ok();
+        let is_numbered = |path: &PathBuf| {
+            let [name, stem] =
+                [path.file_name(), log.file_stem()].map(|name| name.unwrap_or_default().to_string_lossy());
+            let rest = name
+                .strip_prefix(&*stem)
+                .map(|rest| rest.replace(&*log.extension().unwrap_or_default().to_string_lossy(), ""));
+            rest.is_some_and(|rest| rest.contains(|c: char| c.is_ascii_digit()) && !rest.contains(char::is_alphabetic))
+        };
+        let beside = log.parent().into_iter().flat_map(super::letters::files_in).filter(is_numbered);
+        let mut newer: Vec<_> =
+            beside.filter_map(|path| self.readable(&path)).filter(|file| age(file) > age(read)).collect();
+        newer.sort_by_key(age);
+        let is_read = |file: &File| {
+            Place::at(read, read.metadata().map_or(0, |found| found.len())).and_then(|end| end.find_in(file)).is_some()
+        };
+        newer.into_iter().filter(|file| !is_read(file)).filter_map(|file| Some((Place::at(&file, 0)?, file))).collect()
     }
 
     /// The file that a log has been renamed or copied to.

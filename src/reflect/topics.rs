@@ -54,6 +54,10 @@ impl Feed {
         self.due.get()
     }
 
+    pub fn position(&self) -> Position {
+        self.reader.position.clone()
+    }
+
     pub fn next_entry(&mut self) -> Result<Option<Entry>> {
         if let Some(entry) = self.reader.next()? {
             return Ok(Some(entry));
@@ -104,7 +108,10 @@ fn published(entry: Entry) -> Option<Emitted> {
             let mut payload = json!(status);
             (payload["dir"], payload["parent"]) = (json!(dir), json!(entry.parent));
             let topic = if created { "/task/created".into() } else { format!("/task/{}", status.state) };
-            (entry.head.map_or(status.id, |head| crate::text::head(&head, 20).into()), topic, payload)
+            // A trigger's further tries of a task are no news, and would make a chain of reactions branch.
+            let retried = entry.trigger.is_some() && status.state == Phase::Failed;
+            let head = entry.head.filter(|_| !retried).map(|head| crate::text::head(&head, 20).into());
+            (head.unwrap_or(format!("{}-{}-{}", status.id, status.round, status.state)), topic, payload)
         }
         HomeEvent::State { .. } | HomeEvent::Answered { .. } => return None,
     };

@@ -15,7 +15,7 @@ use super::loops::{INNOCENT_HOPS, MOST_HOPS, SUSPECT_HOPS, Spell};
 use super::queue::Line;
 use super::runner::{self, Outcome};
 use super::sources::{self, Source};
-use super::version::Version;
+use super::version::{SHORTEST_INTERVAL, Version};
 use super::work::{Callback, Item, Work};
 use super::{Aim, Arrival, Shared};
 use crate::error::Result;
@@ -61,6 +61,8 @@ pub struct Handle {
     pub standing: Cell<Standing>,
     /// Those that it was loaded from.
     pub files: RefCell<Vec<PathBuf>>,
+    /// Why its file did not load the last time. The cause may lie elsewhere, so it is tried again at each look.
+    pub problem: RefCell<Option<String>>,
 }
 
 impl Handle {
@@ -89,6 +91,8 @@ pub struct Trigger {
     pub(super) wake: Option<f64>,
     pub(super) rest_at: Option<Duration>,
     removed: bool,
+    /// With `ONCE`: it takes no more events in this run, though it may in the next.
+    pub(super) spent: bool,
 }
 
 impl Drop for Trigger {
@@ -103,7 +107,7 @@ impl Trigger {
         let agenda = book.items.keys().map(|number| (*number, Duration::ZERO)).collect();
         let handle = Rc::new(Handle { id: book.id.clone(), ..Handle::default() });
         let (guest, version, line, sources, under_way, stirred, held) = Default::default();
-        let (ticked, wake, rest_at, removed) = Default::default();
+        let (ticked, wake, rest_at, removed, spent) = Default::default();
         Self {
             shared,
             book,
@@ -120,6 +124,7 @@ impl Trigger {
             wake,
             rest_at,
             removed,
+            spent,
         }
     }
 
@@ -129,6 +134,7 @@ impl Trigger {
         loop {
             let next = self.advance().await?;
             if self.shared.ending.get() || (self.removed && self.under_way.is_empty()) {
+                self.save_cursor()?;
                 return self.rest(true).await;
             }
             let _ = tokio::time::timeout(next.saturating_sub(self.shared.clock.steady()), bell.notified()).await;
@@ -148,7 +154,9 @@ impl Trigger {
         }
         let next = self.next_time();
         let parked = self.shared.options.aim == Aim::Watch && !self.book.items.is_empty();
-        let listens = self.shared.options.aim == Aim::Watch && !self.is_retired() && self.listens();
+        let given_up = self.version.once && self.book.health.pause.is_some();
+        self.shared.note_failure(given_up.into());
+        let listens = self.shared.options.aim == Aim::Watch && !self.is_retired() && !given_up && self.listens();
         let unread = self.shared.options.aim == Aim::Trial
             && next < self.shared.clock.steady() + self.version.settle + LINGER / 4;
         self.stand(match &self.guest {
@@ -172,7 +180,7 @@ impl Trigger {
     }
 
     pub(super) fn is_retired(&self) -> bool {
-        self.version.once && self.book.retired.as_ref() == Some(&self.version.digest)
+        self.version.once && (self.spent || self.book.retired.as_ref() == Some(&self.version.digest))
     }
 
     pub(super) fn say(&self, text: impl std::fmt::Display) {
@@ -216,17 +224,23 @@ impl Trigger {
     /// The new version takes over only once it has loaded.
     pub async fn reload(&mut self) -> Result<()> {
         let (file, first) = (self.book.file.clone(), self.guest.is_none());
-        let kept = if first { "it is skipped" } else { "the last good version goes on" };
-        let guest = match Guest::load(&self.shared, &file, &self.book.state).await {
-            Ok(Some(guest)) => Some(guest),
-            Ok(None) if first && !self.shared.loaded_from.contains(&file) => None,
-            Ok(None) => self.shared.refuse(format_args!("{}: it has no function `check`\n{kept}", file.display())),
-            Err(error) => self.shared.refuse(format_args!("{error}\n{kept}")),
+        let loaded = match Guest::load(&self.shared, &file, &self.book.state).await {
+            Ok(None) if !first || self.shared.loaded_from.contains(&file) => {
+                Err(format!("{}: it has no function `check`", file.display()))
+            }
+            loaded => loaded.map_err(|error| error.to_string()),
         };
+        let problem = loaded.as_ref().err().cloned();
+        if let Some(problem) = problem.clone().filter(|_| self.handle.problem.replace(problem.clone()) != problem) {
+            let kept = if first { "it is skipped" } else { "the last good version goes on" };
+            self.shared.refuse(format!("{problem} ({kept})"));
+        }
+        let guest = loaded.ok().inspect(|_| drop(self.handle.problem.take())).flatten();
         let was_removed = std::mem::take(&mut self.removed);
         if let Some(guest) = guest.filter(|guest| was_removed || guest.version.digest != self.version.digest) {
             self.rest(true).await?;
-            self.ticked.take_if(|_| self.book.retired.is_some());
+            self.save_cursor()?;
+            self.ticked.take_if(|_| std::mem::take(&mut self.spent) || self.book.retired.is_some());
             self.version = guest.version.clone();
             self.guest = Some(guest);
             self.handle.files.replace(self.version.script.files.clone());
@@ -241,6 +255,17 @@ impl Trigger {
         self.sources = sources::arm(&self.shared, &self.version, &mut self.book, &self.handle.bell)?;
         self.stand(Standing::Armed);
         Ok(())
+    }
+
+    /// What it has passed over must not be heard by a version with other topics.
+    fn save_cursor(&mut self) -> Result<()> {
+        let read = self
+            .sources
+            .iter()
+            .find_map(|source| if let Source::Topics(feed, _) = source { Some(feed.position()) } else { None });
+        self.commit(Vec::from_iter(
+            read.filter(|read| self.book.cursor.as_ref() != Some(read)).map(|read| Change::Cursor(Some(read))),
+        ))
     }
 
     pub(super) async fn rest(&mut self, for_good: bool) -> Result<()> {
@@ -269,7 +294,15 @@ impl Trigger {
             self.version.interval.map(|interval| self.ticked.map_or(Duration::ZERO, |last| last + interval));
         // Ticks must not add to a queue faster than it moves.
         let by_interval = by_interval.filter(|_| !self.line.has_waiting());
-        let time = by_interval.into_iter().chain(self.wake.map(|wake| self.shared.clock.steady_at(wake))).min()?;
+        // A script that always wants to be woken at once must not take a whole core.
+        let soonest = self
+            .ticked
+            .filter(|_| self.version.schedule.is_none())
+            .map_or(Duration::ZERO, |last| last + SHORTEST_INTERVAL);
+        let time = by_interval
+            .into_iter()
+            .chain(self.wake.map(|wake| self.shared.clock.steady_at(wake).max(soonest)))
+            .min()?;
         (self.takes_events() && (self.ticked.is_none() || self.shared.options.aim == Aim::Watch))
             .then(|| self.opens().max(Some(time)))?
     }
@@ -348,11 +381,10 @@ impl Trigger {
         self.book.commit(changes)
     }
 
-    fn receive(&mut self, Arrival { mut changes, event, content, hops, written, problem }: Arrival) -> Result<()> {
-        problem.iter().for_each(|problem| self.say(problem));
+    fn receive(&mut self, Arrival { mut changes, event, content, hops, written }: Arrival) -> Result<()> {
         let Some(mut event) = event else { return self.commit(changes) };
         self.shared.secrets.mask_value(&mut event, &["path"]);
-        let cause = written.and_then(|written| self.shared.activity.cause(written));
+        let cause = written.and_then(|time| self.shared.activity.cause(event["path"].as_str()?.as_ref(), time));
         let hops = cause.as_ref().map_or(hops, |cause| cause.hops);
         if written.is_some() && hops <= INNOCENT_HOPS {
             for (number, _) in self.held.drain() {
@@ -365,6 +397,10 @@ impl Trigger {
                 self.agenda.insert(number, Duration::ZERO);
             }
         }
+        // A file that comes again takes the place of its dead letter.
+        let superseded =
+            self.book.dead.iter().filter(|(_, letter)| content.is_some() && letter.item.content == content);
+        changes.extend(superseded.map(|(id, _)| Change::Unbury(id.clone())));
         changes.push(self.book.add(Item { hops, content, ..Work::Call(Callback::Check, event).into() }));
         self.held.extend(cause.filter(|_| hops >= SUSPECT_HOPS).map(|cause| (self.book.last_item, cause)));
         self.commit(changes)

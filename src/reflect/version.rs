@@ -20,7 +20,7 @@ use crate::task::spec::{Spec, one_or_more};
 use crate::task::topic::TopicPattern;
 use crate::units::Span;
 
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+pub const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A script's globals, once it has run.
 #[derive(Default, Deserialize)]
@@ -134,6 +134,21 @@ impl Version {
         let names = [self.policies.0.as_deref().or(Some("default")), self.policies.1.as_deref()].into_iter().flatten();
         let load = |name| Policy::load(name, &flags.cwd, &self.place("".as_ref()), home, &|_| true);
         self.chain = Chain(names.map(load).collect::<Result<_>>().map_err(|error| error.to_string())?);
+        // A folder inside may belong to another repository or project, which a task there could reach.
+        if let Some((own, outer)) =
+            self.workspace.as_ref().zip(shared.workspace.as_ref()).filter(|(own, outer)| !self.trusted && own != outer)
+        {
+            let given = Policy::load(flags.policy.as_deref().unwrap_or("default"), &flags.cwd, outer, home, &|_| true);
+            let allowed = view_from(&Chain(given.into_iter().collect()), outer, home);
+            if let Some((path, _)) =
+                view_from(&self.chain, own, home).boundaries().find(|(path, access)| *access > allowed.access(path))
+            {
+                return Err(format!(
+                    "denied: its workspace would open {}, as only a file in eva's home may",
+                    path.display()
+                ));
+            }
+        }
         Ok(())
     }
 
@@ -212,7 +227,11 @@ impl Version {
         if !self.trusted && Env::named_in(to).next().is_some() {
             return Err("only a file in eva's home may use variables".into());
         }
-        let url = super::notice::address(&shared.home, to)?;
+        if super::notice::is_capability(&shared.home, to)? {
+            let allowed = self.trusted || self.chain.judge_name(to) == crate::gate::Verdict::Allow;
+            return allowed.then_some(()).ok_or(format!("denied: outside eva's home, the policy must allow {to}"));
+        }
+        let url = crate::adapter::http::address(&shared.home, to)?;
         let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
         let in_workspace = shared.workspace.as_ref().is_some_and(|workspace| self.folder.starts_with(workspace));
         match self.trusted || !in_workspace || self.chain.allows_host(host, port) {

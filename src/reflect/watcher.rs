@@ -13,6 +13,7 @@ use tokio::sync::mpsc::unbounded_channel;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Touch {
+    /// Made, or given another mode or owner.
     Created,
     Written,
     /// Closed by a writer, or moved into place.
@@ -47,6 +48,7 @@ impl Watcher {
             | EventKindMask::REMOVE
             | EventKindMask::MODIFY_DATA
             | EventKindMask::MODIFY_NAME
+            | EventKindMask::MODIFY_META
             | EventKindMask::ACCESS_CLOSE;
         let config = notify::Config::default().with_event_kinds(kinds);
         let system = RecommendedWatcher::new(move |event| drop(sender.send(event)), config).ok().into();
@@ -111,7 +113,7 @@ impl Watcher {
             EventKind::Modify(ModifyKind::Name(RenameMode::Both)) => return,
             EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(RenameMode::From)) => Touch::Gone,
             EventKind::Access(AccessKind::Close(_)) | EventKind::Modify(ModifyKind::Name(_)) => Touch::Finished,
-            EventKind::Create(_) => Touch::Created,
+            EventKind::Create(_) | EventKind::Modify(ModifyKind::Metadata(_)) => Touch::Created,
             _ => Touch::Written,
         };
         for path in &event.paths {

@@ -63,6 +63,7 @@ pub struct Job {
 /// A task as `check` returns it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Asked {
+    #[serde(alias = "task")]
     pub input: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Value>,
@@ -116,7 +117,7 @@ impl Asked {
             other => return Err(format!("{other} is neither a text nor a table")),
         };
         let mut asked: Self = serde_path_to_error::deserialize(task).map_err(|error| error.to_string())?;
-        Spec::check(&mut asked.spec)?;
+        Spec::check(&mut asked.spec).map_err(|error| Spec::or_own(error, "input, key, priority, deadline"))?;
         match asked.input.trim().len() as u64 {
             1..=INPUT_LIMIT => Ok(asked),
             _ => Err(format!("its input must have 1 byte to {}", bytesize::ByteSize(INPUT_LIMIT))),

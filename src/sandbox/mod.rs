@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod capture;
+pub mod cargo;
 pub mod git;
 #[cfg(linux_sandbox)]
 mod linux;
@@ -57,6 +58,8 @@ pub struct Plan {
     pub sweep: bool,
     /// Root works on files that another user owns, as in a container with a mounted checkout.
     pub foreign: bool,
+    /// The ports of this machine's loopback that lead to the gate, besides its proxy.
+    pub ports: Vec<u16>,
     pub processes: u64,
     pub memory: u64,
     /// Uses no more of Landlock than this version has, to test what older kernels get.
@@ -68,7 +71,29 @@ pub struct Command {
     pub timeout: Duration,
     /// Keeps standard error apart; otherwise it joins standard output in order.
     pub split: bool,
+    /// Standard input, output and error for whoever talks to it. Then nothing is captured.
+    pub streams: Option<[OwnedFd; 3]>,
+    /// Variables for this command alone.
+    pub env: Vec<(String, String)>,
 }
+
+impl Command {
+    pub fn new(argv: Vec<String>, timeout: Duration) -> Self {
+        Self { argv, timeout, split: false, streams: None, env: Vec::new() }
+    }
+}
+
+/// Where a sandbox finds the gate's proxy. It lies above the ports that Linux hands out by itself.
+pub const PROXY_PORT: u16 = 61_080;
+
+/// A connection that a command has made to a port of loopback.
+pub struct Visitor {
+    pub port: u16,
+    pub stream: tokio::net::TcpStream,
+}
+
+/// Takes each of them, and returns when there is room for another.
+pub type Greeter = std::rc::Rc<dyn Fn(Visitor) -> futures_util::future::LocalBoxFuture<'static, ()>>;
 
 #[derive(Default)]
 pub struct Finished {
@@ -87,12 +112,13 @@ pub enum Sandbox {
 }
 
 impl Sandbox {
-    pub async fn start(plan: Plan) -> io::Result<Self> {
+    #[cfg_attr(not(linux_sandbox), expect(unused_variables))]
+    pub async fn start(plan: Plan, greet: Greeter) -> io::Result<Self> {
         if plan.level == Level::Off {
             return Ok(Self::Off(unconfined::Runner::new(plan)));
         }
         #[cfg(linux_sandbox)]
-        return linux::Client::start(plan).await.map(Self::Confined);
+        return linux::Client::start(plan, greet).await.map(Self::Confined);
         #[cfg(not(linux_sandbox))]
         Err(io::Error::other("eva has a sandbox only for Linux on x86-64 and ARM64"))
     }
@@ -132,7 +158,10 @@ impl Sandbox {
     }
 
     /// Returns when the command's own process ends, whatever else holds its output.
-    pub async fn run(&mut self, command: &Command) -> io::Result<Finished> {
+    pub async fn run(&mut self, mut command: Command) -> io::Result<Finished> {
+        if let Some([stdin, stdout, stderr]) = command.streams.take() {
+            return self.execute(&command, vec![stdout, stderr, stdin]).await;
+        }
         let (stdout, stdout_end) = capture::pipe()?;
         let (stderr, stderr_end) = match command.split {
             true => capture::pipe().map(|(read, write)| (Some(read), write))?,
@@ -144,13 +173,14 @@ impl Sandbox {
             std::future::pending().await
         };
         let finished = tokio::select! {
-            finished = self.execute(command, [stdout_end, stderr_end]) => finished?,
+            finished = self.execute(&command, vec![stdout_end, stderr_end]) => finished?,
             never = reading => never,
         };
         Ok(Finished { stdout: out.close(Some(stdout)), stderr: err.close(stderr), ..finished })
     }
 
-    async fn execute(&mut self, command: &Command, outputs: [OwnedFd; 2]) -> io::Result<Finished> {
+    /// `outputs` are standard output and error, and may be followed by standard input.
+    async fn execute(&mut self, command: &Command, outputs: Vec<OwnedFd>) -> io::Result<Finished> {
         match self {
             #[cfg(linux_sandbox)]
             Self::Confined(client) => client.execute(command, outputs).await,

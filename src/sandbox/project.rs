@@ -58,7 +58,7 @@ pub fn make(path: &Path) -> std::io::Result<()> {
         Some(folder) if path.ends_with(CARGO_LOCK) => {
             Folder::open(folder)?.replace(CARGO_LOCK, b"version = 3\n", None).map(drop)
         }
-        _ if path.extension().is_none() => Folder::create(path).map(drop),
+        _ if path.extension().is_none() && !path.starts_with("/dev") => Folder::create(path).map(drop),
         _ => Ok(()),
     }
 }

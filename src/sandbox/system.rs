@@ -1,15 +1,14 @@
 //! What ordinary tools need besides the workspace: the system, toolchains, and a few variables.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, OsStr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 
 use super::git;
-use crate::folder::Folder;
+use crate::folder::{Folder, for_each_entry};
 use crate::home::Home;
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /sys /nix/store /gnu/store /snap /run/current-system \
@@ -51,10 +50,14 @@ fn own_file() -> Option<PathBuf> {
     Some(std::env::current_exe().ok()?.to_str()?.trim_end_matches(" (deleted)").into())
 }
 
+pub fn cargo_home(home: &Home) -> PathBuf {
+    home.env.get("CARGO_HOME").map_or(home.user.join(".cargo"), PathBuf::from)
+}
+
 /// The paths that every policy may read. They need not exist.
 pub fn readable(home: &Home, git: &git::Named) -> Vec<PathBuf> {
     let under = |base: &Path, names: &str| names.split_whitespace().map(|name| base.join(name)).collect::<Vec<_>>();
-    let cargo = home.env.get("CARGO_HOME").map_or(home.user.join(".cargo"), PathBuf::from);
+    let cargo = cargo_home(home);
     let mut paths = [under("/".as_ref(), SYSTEM), under(&home.user, TOOLCHAINS), under(&cargo, CARGO)].concat();
     paths.extend(TOOLCHAIN_VARIABLES.split_whitespace().filter_map(|name| home.env.get(name)).map(PathBuf::from));
     for entry in std::env::split_paths(home.env.get("PATH").unwrap_or_default()) {
@@ -110,29 +113,6 @@ pub fn private() -> Vec<PathBuf> {
     private
 }
 
-/// Every start of a sandbox as root reads all these folders, so this spares the allocations and calls of `read_dir`.
-fn for_each_entry(folder: &OwnedFd, mut visit: impl FnMut(&OsStr, FileType)) {
-    let mut take = |name: &CStr, kind| {
-        if !matches!(name.to_bytes(), b"." | b"..") {
-            visit(OsStr::from_bytes(name.to_bytes()), kind);
-        }
-    };
-    #[cfg(target_os = "linux")]
-    {
-        let mut buffer = [std::mem::MaybeUninit::uninit(); 8192];
-        let mut entries = rustix::fs::RawDir::new(folder, &mut buffer);
-        while let Some(Ok(entry)) = entries.next() {
-            take(entry.file_name(), entry.file_type());
-        }
-    }
-    #[cfg(not(target_os = "linux"))]
-    rustix::fs::Dir::read_from(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .for_each(|entry| take(entry.file_name(), entry.file_type()));
-}
-
 /// A command's environment: the usual variables, and those that `passed` accepts.
 pub fn environment(home: &Home, scratch: &Path, passed: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
     let usual = |name: &str| {
@@ -150,4 +130,14 @@ pub fn environment(home: &Home, scratch: &Path, passed: impl Fn(&str) -> bool) -
     variables.entry("PATH".into()).and_modify(|path| *path += &format!(":{desk}"));
     variables.insert(DESK_VARIABLE.into(), desk);
     variables
+}
+
+/// The variables that send programs to the gate's proxy. Loopback is the sandbox's own unless all of the machine's is open.
+pub fn proxy_variables(whole_loopback: bool) -> impl Iterator<Item = (String, String)> {
+    let (proxy, own) =
+        (format!("http://127.0.0.1:{}", super::PROXY_PORT), if whole_loopback { "" } else { "localhost,127.0.0.1" });
+    let variables = [("http_proxy", proxy.clone()), ("https_proxy", proxy), ("no_proxy", own.into())];
+    let both_cases =
+        variables.into_iter().flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.into(), value)]);
+    both_cases.chain([("NODE_USE_ENV_PROXY".into(), "1".into())])
 }

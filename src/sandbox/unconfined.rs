@@ -24,11 +24,19 @@ impl Runner {
         Self(Box::new(plan))
     }
 
-    pub async fn execute(&self, command: &Command, [stdout, stderr]: [OwnedFd; 2]) -> io::Result<Finished> {
+    pub async fn execute(&self, command: &Command, outputs: Vec<OwnedFd>) -> io::Result<Finished> {
         let (program, arguments) = command.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut process = tokio::process::Command::new(program);
-        process.args(arguments).env_clear().envs(&self.0.env).current_dir(&self.0.workspace).process_group(0);
-        let mut child = process.stdin(Stdio::null()).stdout(stdout).stderr(stderr).spawn()?;
+        process
+            .args(arguments)
+            .env_clear()
+            .envs(&self.0.env)
+            .envs(command.env.clone())
+            .current_dir(&self.0.workspace)
+            .process_group(0);
+        let mut streams = outputs.into_iter();
+        let [stdout, stderr, stdin] = [(); 3].map(|()| streams.next().map_or(Stdio::null(), Stdio::from));
+        let mut child = process.stdin(stdin).stdout(stdout).stderr(stderr).spawn()?;
         drop(process);
         let _group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
         Ok(match tokio::time::timeout(command.timeout, child.wait()).await {

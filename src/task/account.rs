@@ -71,7 +71,7 @@ fn describe(call: &Call) -> String {
     if let Some(tasks) = call.arguments["tasks"].as_array() {
         return format!("- {} ({})", one_line(&call.name, 40), tasks.len());
     }
-    let main = ["command", "path", "url", "question", "text"]
+    let main = ["command", "path", "url", "question", "text", "name"]
         .iter()
         .find_map(|key| call.arguments.get(key))
         .unwrap_or(&call.arguments);

@@ -97,11 +97,18 @@ impl TaskDir {
 
     /// Keeps a tool's output where the agent can read it.
     pub fn keep_output(&self, name: impl std::fmt::Display, text: &str) -> Result<PathBuf> {
-        let path = self.path.join(output_name(name));
+        self.keep(self.path.join(output_name(name)), text.as_bytes())
+    }
+
+    /// The same for what is not text. It is named by its content.
+    pub fn keep_file(&self, bytes: &[u8]) -> Result<PathBuf> {
+        let name = output_name(hex::encode(&<sha2::Sha256 as sha2::Digest>::digest(bytes)[..6]));
+        self.keep(self.path.join(name).with_extension(infer::get(bytes).map_or("bin", |kind| kind.extension())), bytes)
+    }
+
+    fn keep(&self, path: PathBuf, bytes: &[u8]) -> Result<PathBuf> {
         let name = path.file_name().unwrap_or_default();
-        Folder::create(&self.path.join(TOOL_OUTPUTS))
-            .and_then(|folder| folder.replace(name, text.as_bytes(), None))
-            .at(&path)?;
+        Folder::create(&self.path.join(TOOL_OUTPUTS)).and_then(|folder| folder.replace(name, bytes, None)).at(&path)?;
         Ok(path)
     }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::conversation::{Call, Image, Reply};
 use super::settings::{Origin, Settings};
 use super::status::Status;
-use crate::gate::{Exceeded, Grant, Usage};
+use crate::gate::{Destination, Exceeded, Grant, Usage};
 use crate::sandbox::Level;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,6 +61,14 @@ pub enum Event {
     #[serde(rename = "/tool/finished")]
     ToolFinished(Outcome),
 
+    /// A command's connection through the proxy.
+    #[serde(rename = "/network/connected")]
+    Connected(Destination),
+    #[serde(rename = "/network/denied")]
+    ConnectionDenied(Destination),
+    /// A call that a Lua adapter makes within the open one.
+    #[serde(rename = "/adapter/called")]
+    AdapterCalled { adapter: String, call: Call },
     #[serde(rename = "/child/started")]
     ChildStarted { dir: PathBuf, id: String },
     #[serde(rename = "/child/ended")]
@@ -119,7 +127,10 @@ impl Event {
             Self::ApprovalDecided { .. } => "person",
             Self::ModelReplied { .. } | Self::ModelFailed { .. } => "model",
             Self::ToolRequested(_) | Self::Noted { .. } | Self::ScriptRaised { .. } => "agent",
-            Self::ToolDenied { .. } | Self::ApprovalRequested { .. } => "gate",
+            Self::ToolDenied { .. }
+            | Self::ApprovalRequested { .. }
+            | Self::Connected(_)
+            | Self::ConnectionDenied(_) => "gate",
             Self::ToolFinished(_) => "tool",
             Self::ChildEnded { .. } => "child",
             _ => "eva",

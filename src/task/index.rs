@@ -38,7 +38,7 @@ pub struct Pending {
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         Self::fault(format!("the home's index: {error}"))
-            .hint("index.db in the home can be deleted; eva builds it again")
+            .hint("index.db and search.db in the home can be deleted; eva builds them again")
     }
 }
 

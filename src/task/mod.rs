@@ -275,6 +275,13 @@ impl Task {
         notes.into_iter().try_for_each(|note| self.notice(note))
     }
 
+    /// Serves the connections of its sandboxes, for as long as it is awaited.
+    pub async fn serve_proxy(&self) -> std::convert::Infallible {
+        let journal =
+            |to, allowed| self.record(if allowed { Event::Connected(to) } else { Event::ConnectionDenied(to) });
+        self.gate.serve_proxy(&journal).await
+    }
+
     pub fn emit(&self, _: Permit<Emit>, mut event: bulletin::Emitted) -> Result<()> {
         self.secrets.mask_value(&mut event.payload, &[]);
         let mut entry = bulletin::Entry::of(&self.origin, bulletin::HomeEvent::Emitted(event));
@@ -325,5 +332,6 @@ fn place(origin: &Origin, settings: &Settings, keys: Vec<String>) -> Place {
         reserved: task_dirs.iter().flat_map(|dir| mail::reserved_names().map(|name| dir.join(name))).collect(),
         task_dirs,
         keys,
+        adapter: None,
     }
 }

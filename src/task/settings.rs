@@ -24,6 +24,8 @@ pub struct Launch {
     pub policy: Option<String>,
     /// A trigger's own policy, where it may only narrow the one above.
     pub narrowing: Option<String>,
+    /// A capability that the home or the command line has named for eva itself to use.
+    pub allow: Option<String>,
     pub model: Option<String>,
     pub agent: Option<String>,
     pub budget: Budget,
@@ -190,6 +192,9 @@ impl Settings {
             // Whoever starts a child, its launcher is its parent.
             let chain = if settings.inherited.is_some() { &mut settings.own } else { &mut settings.launcher };
             chain.join(load(name, &launch.cwd)?);
+        }
+        for policy in settings.launcher.0.iter_mut().filter(|_| origin.is_triggers_own()) {
+            policy.rules.tools.allow.extend(launch.allow.clone());
         }
         if let Some(name) = &launch.narrowing {
             settings.own.join(load(name, &launch.cwd)?);

@@ -44,6 +44,11 @@ impl Spec {
             .map_err(|error| error.to_string())
     }
 
+    /// Adds to an error about an unknown key those that the caller takes besides.
+    pub fn or_own(error: String, own: &str) -> String {
+        if error.contains("expected one of `agent`") { format!("{error}, or: {own}") } else { error }
+    }
+
     /// The first of the folders that has the file, unless the name is that of a built-in or of a policy in the home.
     pub fn find_file<'a>(name: &str, folders: impl Iterator<Item = &'a Path>) -> Option<PathBuf> {
         let is_path = Path::new(name).extension().is_some() || name.contains('/');

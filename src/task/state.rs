@@ -1,6 +1,6 @@
 //! A task as its journal leaves it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -93,6 +93,8 @@ pub struct State {
     pub spawns: u64,
     spawned: Vec<PathBuf>,
 
+    /// How often each call of `use` has succeeded.
+    uses: HashMap<u64, u64>,
     pub system: Option<String>,
     pub conversation: Conversation,
     /// Messages that came while the model was replying, or that a Lua agent's next prompt gets.
@@ -171,11 +173,19 @@ impl State {
     pub fn cause_of(&self, event: &Event) -> u64 {
         let cause = match event {
             Event::ModelReplied { .. } | Event::ModelFailed { .. } => self.request.map(|(seq, _)| seq),
-            Event::ToolFinished(_) => self.open_call.as_ref().map(|(seq, _)| *seq),
+            Event::ToolFinished(_) | Event::Connected(_) | Event::ConnectionDenied(_) | Event::AdapterCalled { .. } => {
+                self.open_call.as_ref().map(|(seq, _)| *seq)
+            }
             Event::ToolRequested(_) | Event::ToolDenied { .. } if !self.is_scripted() => Some(self.reply_seq),
             _ => None,
         };
         cause.unwrap_or(self.seq)
+    }
+
+    /// For the open call. It stays the same until that call has succeeded, so a server can tell a retry from a repeat.
+    pub fn idempotency_key(&self) -> String {
+        let call = self.open_call.as_ref().map_or(0, |(_, call)| call.fingerprint());
+        format!("{}-{call:016x}-{}", self.origin.id, self.uses.get(&call).unwrap_or(&0))
     }
 
     fn is_scripted(&self) -> bool {
@@ -284,7 +294,11 @@ impl State {
             Event::OverBudget { error } => self.halt(Phase::OverBudget, error),
             Event::Unverified { error } => self.halt(Phase::Unverified, error),
             Event::Stopped { error } => self.halt(Phase::Stopped, error),
-            Event::Notice { .. } | Event::CheckRequested { .. } => {}
+            Event::Notice { .. }
+            | Event::CheckRequested { .. }
+            | Event::Connected(_)
+            | Event::ConnectionDenied(_)
+            | Event::AdapterCalled { .. } => {}
         }
     }
 
@@ -362,6 +376,9 @@ impl State {
         self.spawns += u64::from(is_spawn);
         for dir in std::mem::take(&mut self.spawned).into_iter().filter(|_| is_spawn) {
             self.children.entry(dir).or_default().heard = true;
+        }
+        if let Some(call) = call.as_ref().filter(|call| call.name == "use" && ended == Ended::Ok) {
+            *self.uses.entry(call.fingerprint()).or_default() += 1;
         }
         let call = call.map_or(0, |call| call.fingerprint());
         if self.is_scripted() {

@@ -5,7 +5,7 @@ use wildmatch::WildMatch;
 const MOST_BYTES: usize = 200;
 /// The first names of eva's own topics.
 const RESERVED: &str =
-    "eva task tool model child check sandbox context script approval network memory evolve trigger schedule";
+    "eva task tool model child check sandbox context script approval adapter network memory evolve trigger schedule";
 /// Those of eva's own that scripts can hear. The others stay in each task's journal.
 const PUBLISHED: &str = "/task/created /task/done /task/failed /task/waiting /task/over_budget /task/unverified \
     /task/stopped /approval/decided /trigger/dead_letter /trigger/paused /schedule/missed";

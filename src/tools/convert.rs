@@ -24,6 +24,12 @@ fn image_type(start: &[u8]) -> Option<&'static str> {
     infer::get(start).map(|kind| kind.mime_type()).filter(|kind| IMAGE_TYPES.contains(kind) && start.contains(&0))
 }
 
+/// `None` for what a provider would not take as an image.
+pub(super) fn image(bytes: &[u8]) -> Option<Image> {
+    let media_type = image_type(bytes).filter(|_| bytes.len() <= MOST_IMAGE_BYTES)?.into();
+    Some(Image { media_type, base64: base64::engine::general_purpose::STANDARD.encode(bytes) })
+}
+
 pub fn is_document(start: &[u8]) -> bool {
     start.starts_with(b"%PDF-") || image_type(start).is_some()
 }
@@ -32,14 +38,8 @@ pub fn is_document(start: &[u8]) -> bool {
 pub(super) async fn document(bytes: Vec<u8>, caller: Caller) -> Result<Output, String> {
     match image_type(&bytes) {
         Some(_) if caller == Caller::Script => Err("is an image, which only a model can read".into()),
-        Some(_) if bytes.len() > MOST_IMAGE_BYTES => {
-            Err("is an image of over 3.75 MB. Make a smaller copy with `shell`".into())
-        }
         Some(media_type) => {
-            let image = Image {
-                media_type: media_type.into(),
-                base64: base64::engine::general_purpose::STANDARD.encode(&bytes),
-            };
+            let image = image(&bytes).ok_or("is an image of over 3.75 MB. Make a smaller copy with `shell`")?;
             Ok(Output { text: format!("An image ({media_type}, {} bytes).", bytes.len()), image: Some(image) })
         }
         None if bytes.starts_with(b"%PDF-") => match apart("pdf", bytes).await? {

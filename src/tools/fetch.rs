@@ -54,7 +54,7 @@ async fn follow(
     mut url: Url,
 ) -> Result<reqwest::Response, ToolError> {
     for _ in 0..=MOST_REDIRECTS {
-        let addresses = permit.addresses(&invocation.task.gate, &url).await?.map_err(failed_on(&url))?;
+        let addresses = permit.addresses(invocation.gate(), &url).await?.map_err(failed_on(&url))?;
         // A proxy would look the name up again, unchecked.
         let client = http::client_for(&url).no_proxy().resolve_to_addrs(url.host_str().unwrap_or_default(), &addresses);
         let response = async { client.timeout(TIME_LIMIT).build()?.get(url.clone()).send().await };

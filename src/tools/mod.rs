@@ -1,6 +1,7 @@
 //! The tools, and the one path that takes a call from an agent through the gate to its record.
 
 mod ask;
+pub mod capability;
 pub mod convert;
 mod edit;
 mod emit;
@@ -9,6 +10,7 @@ mod glob;
 mod memory;
 mod read;
 pub mod shell;
+pub mod skill;
 mod spawn;
 mod write;
 
@@ -16,8 +18,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use crate::adapter::{Adapter, Adapters};
 use crate::error::Error;
-use crate::gate::{Chain, Effect, Permit, Refusal, Request, TOOLS};
+use crate::gate::{Chain, Effect, Gate, Permit, Refusal, Request, TOOLS};
 use crate::model::ToolSpec;
 use crate::task::Task;
 use crate::task::conversation::{Call, Image};
@@ -42,6 +45,7 @@ pub fn offered(task: &Task) -> Vec<ToolSpec> {
         ask::spec(),
         spawn::spec(),
         memory::spec(),
+        capability::spec(),
     ];
     all.into_iter()
         .filter(|tool| task.gate.offers(tool.name) && (tool.name != "spawn" || task.may_have_children()))
@@ -49,7 +53,7 @@ pub fn offered(task: &Task) -> Vec<ToolSpec> {
 }
 
 /// The schema of an object, from each argument's type or own schema. A name that ends in `?` is optional.
-fn parameters(arguments: Value) -> Value {
+pub fn parameters(arguments: Value) -> Value {
     let arguments = arguments.as_object().into_iter().flatten();
     let property = |(name, kind): (&String, &Value)| {
         (name.trim_end_matches('?').to_owned(), if kind.is_string() { json!({"type": kind}) } else { kind.clone() })
@@ -110,8 +114,12 @@ fn failed_on<E: std::fmt::Display>(what: impl std::fmt::Display) -> impl FnOnce(
 }
 
 /// One call on its way through a tool.
+#[derive(Clone, Copy)]
 struct Invocation<'a> {
     task: &'a Task,
+    adapters: &'a Adapters,
+    /// The Lua adapter that makes this call, as a part of the task's open one.
+    within: Option<&'a Adapter>,
     call: &'a Call,
     caller: Caller,
 }
@@ -126,6 +134,10 @@ impl Invocation<'_> {
         serde_path_to_error::deserialize(arguments).map_err(failed_on(format!("{name} was not run")))
     }
 
+    fn gate(&self) -> &Gate {
+        self.within.map_or(&self.task.gate, |adapter| &adapter.gate)
+    }
+
     /// The name by which the policy judges this call.
     fn tool(&self) -> &str {
         if self.call.name == "glob" { "read" } else { &self.call.name }
@@ -134,10 +146,10 @@ impl Invocation<'_> {
     /// A built-in agent has no effect but to start children and to ask, which is what the command that named it asked for.
     fn judges(&self) -> Chain {
         let built_in = self.task.origin.script.as_ref().is_some_and(|script| script.files.is_empty());
-        if built_in && self.task.settings.agent_flag.is_some() {
+        if built_in && self.task.settings.agent_flag.is_some() && !self.task.origin.is_triggers_own() {
             Chain::default()
         } else {
-            self.task.gate.chain().clone()
+            self.gate().chain().clone()
         }
     }
 
@@ -145,11 +157,7 @@ impl Invocation<'_> {
     fn admit<E: Effect>(&self, effect: impl Fn() -> E) -> Result<Permit<E>, ToolError> {
         let journal = |lasting| self.record_intent().and_then(|()| if lasting { self.task.commit() } else { Ok(()) });
         let admit = |approved| {
-            self.task.gate.admit_by(
-                &self.judges(),
-                Request { tool: self.tool(), approved, journal: &journal },
-                effect(),
-            )
+            self.gate().admit_by(&self.judges(), Request { tool: self.tool(), approved, journal: &journal }, effect())
         };
         // An intent is written only once it is approved.
         let approved = self.task.state().open_call.is_some();
@@ -169,6 +177,11 @@ impl Invocation<'_> {
     }
 
     fn record_intent(&self) -> Result<(), Error> {
+        if let Some(adapter) = self.within {
+            let mut call = self.call.clone();
+            adapter.secrets.mask_value(&mut call.arguments, &[]);
+            return self.task.record(Event::AdapterCalled { adapter: adapter.manifest.name.clone(), call });
+        }
         let recorded = self.task.state().open_call.is_some();
         if recorded { Ok(()) } else { self.task.record(Event::ToolRequested(self.call.clone())) }
     }
@@ -187,7 +200,8 @@ impl Invocation<'_> {
             "ask" => ask::run(self),
             "spawn" => spawn::run(self).await,
             "memory" => memory::run(self),
-            "glob" if for_scripts => glob::run(self),
+            "use" => Box::pin(capability::run(self)).await,
+            "glob" if for_scripts => glob::run(self).await,
             "emit" if for_scripts => emit::run(self),
             other => {
                 let names: Vec<_> = offered(self.task).iter().map(|tool| tool.name).collect();
@@ -215,9 +229,12 @@ impl Invocation<'_> {
 }
 
 /// Carries out a call and records its outcome.
-pub async fn answer(task: &Task, call: &Call, caller: Caller) -> Result<(), Halt> {
-    let invocation = Invocation { task, call, caller };
-    if task.state().open_call.is_some() && !IDEMPOTENT.contains(&&*call.name) {
+pub async fn answer(task: &Task, adapters: &Adapters, call: &Call, caller: Caller) -> Result<(), Halt> {
+    let invocation = Invocation { task, adapters, within: None, call, caller };
+    let is_idempotent =
+        || IDEMPOTENT.contains(&&*call.name) || (call.name == "use" && capability::is_idempotent(&invocation));
+    let interrupted = task.state().open_call.is_some();
+    if interrupted && !is_idempotent() {
         return Ok(invocation.finish(Ended::Interrupted, INTERRUPTED.to_owned().into())?);
     }
     match invocation.run().await {
@@ -234,7 +251,8 @@ pub async fn answer(task: &Task, call: &Call, caller: Caller) -> Result<(), Halt
 /// Closes a call that was planned to follow an interrupted one, and may depend on it.
 pub fn skip(task: &Task, call: &Call) -> Result<(), Error> {
     let text = "not run, because the call before it was interrupted.".to_owned();
-    Invocation { task, call, caller: Caller::Script }.finish(Ended::Interrupted, text.into())
+    Invocation { task, adapters: &Adapters::default(), within: None, call, caller: Caller::Script }
+        .finish(Ended::Interrupted, text.into())
 }
 
 /// Reads a count that a model may have written as a string or with a fraction.

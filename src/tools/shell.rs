@@ -72,11 +72,22 @@ pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
     }
     let timeout = timeout.map(|span| span.0).filter(|timeout| !timeout.is_zero()).unwrap_or(DEFAULT_TIMEOUT);
     let (task, split) = (invocation.task, invocation.caller == Caller::Script);
-    let finished = execute(task, || invocation.admit(|| Run(Command { argv: argv.clone(), timeout, split }))).await?;
+    let admit = || invocation.admit(|| Run(Command { split, ..Command::new(argv.clone(), timeout) }));
+    let finished = match invocation.within {
+        None => execute(task, admit).await?,
+        Some(adapter) => {
+            adapter.gate.prepare_sandbox().await?;
+            adapter.gate.run(admit()?).await.map_err(failed_on("the command did not start"))?
+        }
+    };
     let (succeeded, ending) = (finished.succeeded(), finished.ending());
     if !split {
         let mut text = String::from_utf8_lossy(&finished.stdout.into_bytes()).into_owned();
-        for note in hint(task, &text, succeeded).into_iter().chain(ending) {
+        for note in hint(task, &text, succeeded)
+            .filter(|_| !ending.iter().any(|note| note.contains("denied")))
+            .into_iter()
+            .chain(ending)
+        {
             text += &format!("{}[{note}]", if text.is_empty() || text.ends_with('\n') { "" } else { "\n" });
         }
         return if succeeded { Ok(text.into()) } else { Err(ToolError::Failed(text)) };
@@ -105,7 +116,12 @@ pub async fn execute(
     task.mend_dir(false)?;
     let mut finished = finished.map_err(failed_on("the command did not start"))?;
     finished.notes.splice(..0, earlier);
-    finished.notes.iter().filter(|note| note.contains("protected")).try_for_each(|note| task.notice(note))?;
+    finished.notes.extend(task.gate.denied_hosts());
+    finished
+        .notes
+        .iter()
+        .filter(|note| note.contains("protected") || note.contains("denied"))
+        .try_for_each(|note| task.notice(note))?;
     Ok(finished)
 }
 
@@ -132,7 +148,7 @@ fn hint(task: &Task, output: &str, succeeded: bool) -> Option<String> {
     }
     if NO_NETWORK.iter().any(|mark| output.contains(mark)) {
         return Some(
-            "the sandbox denies commands the network. `fetch` reaches the hosts in the policy's `[network] allow`"
+            "the sandbox denies direct connections. Programs that heed $https_proxy reach the hosts in the policy's `[network] allow`"
                 .into(),
         );
     }

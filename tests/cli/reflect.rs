@@ -272,6 +272,28 @@ fn a_loop_through_events_meets_the_hop_limit() {
 }
 
 #[test]
+fn a_dead_letter_for_a_loop_does_not_start_it_again() {
+    let world = World::new();
+    world.trigger("s.lua", "TOPICS = { '/ping', '/mark', '/trigger/*' }\nfunction check(e) print('got', e.topic); if e.topic ~= '/mark' then eva.emit('/ping') end end");
+    let reflect = world.reflect(&[]);
+    world.eva(&["emit", "/ping"]);
+    reflect.until_said("looks like a loop", 1);
+    world.eva(&["emit", "/mark"]);
+    reflect.until_said("got\t/mark", 1);
+    assert_eq!(reflect.said().matches("got").count(), 13);
+}
+
+#[test]
+fn a_script_that_failed_for_want_of_a_module_loads_once_that_is_mended() {
+    let world = World::new();
+    world.trigger("word.lua", "return oops(");
+    world.trigger("a.lua", "INTERVAL = '1h'\nlocal word = require('word')\nfunction check() print(word) end");
+    let reflect = world.reflect(&[]);
+    world.trigger("word.lua", "return 'mended'");
+    reflect.until_said("a.lua: mended", 1);
+}
+
+#[test]
 fn an_agent_needs_the_capability_to_emit_and_nobody_can_use_evas_topics() {
     let world = World::new();
     world.trigger(

@@ -87,6 +87,18 @@ fn a_loop_through_files_meets_the_limit_and_a_steady_stream_does_not() {
 }
 
 #[test]
+fn a_writer_that_answers_each_request_with_a_file_is_no_loop() {
+    let world = World::new();
+    let model = world.model([say("ok")]);
+    world.trigger("w.lua", "WATCH = 'inbox/*'\nSETTLE = 0\nfunction check(event) return event.path end");
+    let _reflect = world.reflect(&[]);
+    for count in 0..30 {
+        put(world.work.join(format!("inbox/{count}")), "x");
+        until(|| model.count() > count);
+    }
+}
+
+#[test]
 fn a_file_whose_task_fails_is_set_aside_alone_and_can_come_again() {
     let world = World::new();
     let model = world.scripted(|request| say(if request.user().contains("bad") { "no JSON" } else { "1" }));
@@ -114,7 +126,7 @@ fn two_hundred_files_and_three_kills_give_199_rows_and_one_dead_letter() {
         [total] if total.trim().parse::<u32>().is_ok() => {
             say(&format!(r#"{{"date": "", "party": "a\"b", "total": {total}, "currency": ""}}"#))
         }
-        _ => say(r#"{"problem": "it is no text"}"#),
+        _ => say(r#"{"corrupt": true}"#),
     });
     world.trigger("drop-folder.luau", include_str!("../../reflect/drop-folder.luau"));
     let mut reflect = world.reflect(&[]);
@@ -163,6 +175,11 @@ fn a_log_is_followed_through_every_kind_of_rotation() {
         ),
         (true, "printf h >> logs/app.log; mv logs/app.log logs/app-old.log; echo i > logs/app.log", "i"),
         (false, "rm logs/app.log; echo j > logs/app.log", "j"),
+        (
+            true,
+            "cd logs; rm app.log.*; for line in k l; do sleep 0.02; test $line = k || mv app.log.1 app.log.2; mv app.log app.log.1; echo $line > app.log; done",
+            "l",
+        ),
     ];
     for (while_down, script, last) in steps {
         if while_down {
@@ -177,7 +194,7 @@ fn a_log_is_followed_through_every_kind_of_rotation() {
     }
     let lines: Vec<_> =
         (heard + &reflect.said()).lines().filter_map(|line| line.strip_prefix("t.lua: ").map(String::from)).collect();
-    assert_eq!(lines.concat(), "<a><bc><d><e><f><g-is-longer><h><i><j>");
+    assert_eq!(lines.concat(), "<a><bc><d><e><f><g-is-longer><h><i><j><k><l>");
 }
 
 #[test]

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// Comes with the descriptors for standard output and standard error.
-    Run(Vec<String>),
+    /// Comes with the descriptors for standard output and standard error, and maybe standard input.
+    Run(Vec<String>, Vec<(String, String)>),
     Kill,
     /// Takes the protected paths as they are now, if nothing is running.
     Accept,
@@ -40,7 +40,7 @@ pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 pub fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(fds));
     let bytes = serde_json::to_vec(message)?;
@@ -55,7 +55,7 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Option<(T, 
     if length == 0 {
         return Ok(None);
     }
-    let (mut bytes, mut space) = (vec![0; length], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
+    let (mut bytes, mut space) = (vec![0; length], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
     net::recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
     let fds = control.drain().flat_map(|message| match message {

@@ -12,7 +12,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::channel::{self, Order, Report};
-use crate::sandbox::{Access, Command, Finished, Level, Plan, own_command, timed_out};
+use crate::sandbox::{Access, Command, Finished, Greeter, Level, Plan, own_command, timed_out};
 
 pub struct Client {
     pub level: Level,
@@ -26,32 +26,33 @@ pub struct Client {
 
 impl Client {
     /// The probe is the real thing: a level is available if it can be built.
-    pub async fn start(plan: Plan) -> io::Result<Self> {
+    pub async fn start(plan: Plan, greet: Greeter) -> io::Result<Self> {
         if plan.level != Level::Auto {
-            return Self::start_at(plan).await;
+            return Self::start_at(plan, greet).await;
         }
-        let refusal = match Self::start_at(Plan { level: Level::Namespaces, ..plan.clone() }).await {
+        let refusal = match Self::start_at(Plan { level: Level::Namespaces, ..plan.clone() }, greet.clone()).await {
             Ok(client) => return Ok(client),
             Err(refusal) => refusal,
         };
         tracing::debug!(%refusal, "no namespaces");
-        let client = Self::start_at(Plan { level: Level::Landlock, ..plan }).await;
+        let client = Self::start_at(Plan { level: Level::Landlock, ..plan }, greet).await;
         client.map_err(|error| io::Error::other(format!("{refusal}; {error}")))
     }
 
-    async fn start_at(plan: Plan) -> io::Result<Self> {
+    async fn start_at(plan: Plan, greet: Greeter) -> io::Result<Self> {
         let (ours, theirs) = channel::pair()?;
         let mounted = plan
             .protected
             .iter()
             .filter(|path| plan.level == Level::Namespaces && plan.view.inherited(path) == Access::Write);
         let mounted = mounted.map(|path| (path.clone(), inode(path))).collect();
-        channel::send(&ours, &plan, &[])?;
+        let (our_door, their_door) = channel::pair()?;
+        channel::send(&ours, &plan, &[their_door.as_fd()])?;
+        drop(their_door);
         let warden =
             own_command()?.arg("__warden").stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        rustix::io::ioctl_fionbio(&ours, true)?;
-        // SAFETY: the socket is owned, and stays open and the same for as long as it is registered.
-        let socket = unsafe { AsyncFd::register_with_interest(ours, Interest::READABLE) }?;
+        let socket = awaitable(ours)?;
+        tokio::task::spawn_local(super::door::receive(awaitable(our_door)?, greet));
         let client = Self { level: plan.level, background: false, socket, warden, mounted, notes: Vec::new() };
         let reason = match client.receive().await {
             Some(Report::Ready) => return Ok(client),
@@ -77,8 +78,12 @@ impl Client {
         let _ = channel::send(&self.socket, &Order::Accept, &[]);
     }
 
-    pub async fn execute(&mut self, command: &Command, outputs: [OwnedFd; 2]) -> io::Result<Finished> {
-        channel::send(&self.socket, &Order::Run(command.argv.clone()), &outputs.each_ref().map(AsFd::as_fd))?;
+    pub async fn execute(&mut self, command: &Command, outputs: Vec<OwnedFd>) -> io::Result<Finished> {
+        channel::send(
+            &self.socket,
+            &Order::Run(command.argv.clone(), command.env.clone()),
+            &Vec::from_iter(outputs.iter().map(AsFd::as_fd)),
+        )?;
         drop(outputs);
         self.background = true;
         let mut finished = Finished::default();
@@ -130,6 +135,12 @@ impl Client {
             _ => {}
         }
     }
+}
+
+fn awaitable(socket: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    // SAFETY: the socket is owned, and stays open and the same for as long as it is registered.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }
 
 fn inode(path: &Path) -> Option<u64> {

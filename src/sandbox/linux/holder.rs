@@ -22,9 +22,9 @@ pub const CONTENT: i32 = 2;
 /// How often the limits on processes and memory are checked while anything runs.
 const TICK: Duration = Duration::from_millis(50);
 
-pub fn hold(agent: BorrowedFd, warden: OwnedFd, plan: &Plan, guard: Guard) -> i32 {
+pub fn hold(agent: BorrowedFd, warden: OwnedFd, door: OwnedFd, plan: &Plan, guard: Guard) -> i32 {
     let mut holder = Holder { agent, plan, guard, command: None, busy_since: None, content: false };
-    match confine(plan, warden).and_then(|()| holder.serve()) {
+    match confine(plan, warden, door).and_then(|()| holder.serve()) {
         Ok(()) if holder.content => CONTENT,
         Ok(()) if holder.busy_since.is_none() => IDLE,
         Ok(()) => 1,
@@ -32,7 +32,7 @@ pub fn hold(agent: BorrowedFd, warden: OwnedFd, plan: &Plan, guard: Guard) -> i3
     }
 }
 
-fn confine(plan: &Plan, warden: OwnedFd) -> io::Result<()> {
+fn confine(plan: &Plan, warden: OwnedFd, door: OwnedFd) -> io::Result<()> {
     process::setsid()?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     process::set_child_subreaper(Some(process::getpid()))?;
@@ -40,7 +40,9 @@ fn confine(plan: &Plan, warden: OwnedFd) -> io::Result<()> {
     let _ = std::fs::write("/proc/self/oom_score_adj", "500");
     if plan.level == Level::Namespaces {
         mounts::enter(plan).map_err(doing("namespaces cannot be set up"))?;
+        super::door::listen(&door, plan).map_err(doing("the proxy"))?;
     }
+    drop(door);
     process::chdir(&plan.workspace).map_err(doing(plan.workspace.display()))?;
     warden::drop_capabilities(plan)?;
     let abi = landlock::restrict(plan)?;
@@ -111,15 +113,21 @@ impl Holder<'_> {
 
     fn obey(&mut self, order: Order, outputs: Vec<OwnedFd>) -> io::Result<()> {
         self.content = matches!(order, Order::Accept) && self.busy_since.is_none();
-        match (order, <[OwnedFd; 2]>::try_from(outputs)) {
+        match (order, &outputs[..]) {
             (Order::Accept, _) if self.content => self.guard.accept(),
             (Order::Accept, _) => {}
-            (Order::Run(argv), Ok([stdout, stderr])) if !argv.is_empty() => {
+            (Order::Run(argv, env), [stdout, stderr, stdin @ ..]) if !argv.is_empty() => {
                 self.busy_since.get_or_insert_with(Moment::now);
                 let spawn = |words: &[&str]| {
                     let mut command = Command::new(words[0]);
                     command.args(&words[1..]).current_dir(&self.plan.workspace).process_group(0);
-                    command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()
+                    let stdin = stdin.first().map(OwnedFd::try_clone).transpose()?.map_or(Stdio::null(), Stdio::from);
+                    command
+                        .envs(env.clone())
+                        .stdin(stdin)
+                        .stdout(stdout.try_clone()?)
+                        .stderr(stderr.try_clone()?)
+                        .spawn()
                 };
                 let argv: Vec<_> = argv.iter().map(String::as_str).collect();
                 match plain_words(&argv).and_then(|words| spawn(&words).ok()).map_or_else(|| spawn(&argv), Ok) {

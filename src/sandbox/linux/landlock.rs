@@ -11,12 +11,16 @@ use crate::sandbox::{Access, Level, Plan, View};
 /// The newest version that these rules were written against.
 const NEWEST: i32 = 9;
 
-/// Gives the version of Landlock now in force, or 0.
-pub fn restrict(plan: &Plan) -> io::Result<i32> {
+pub fn version(plan: &Plan) -> i32 {
     const ASK_VERSION: u32 = 1;
     // SAFETY: with this flag the call takes no structure.
     let kernel = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) };
-    let version = (kernel as i32).min(plan.landlock_abi.unwrap_or(NEWEST)).clamp(0, NEWEST);
+    (kernel as i32).min(plan.landlock_abi.unwrap_or(NEWEST)).clamp(0, NEWEST)
+}
+
+/// Gives the version of Landlock now in force, or 0.
+pub fn restrict(plan: &Plan) -> io::Result<i32> {
+    let version = version(plan);
     // The first version forbids moving a file between folders, and mounts already do its job.
     if version == 0 || (version == 1 && plan.level == Level::Namespaces) {
         return Ok(0);
@@ -39,6 +43,10 @@ fn apply(plan: &Plan, abi: ABI) -> Result<(), landlock::RulesetError> {
         }
     }
     let mut ruleset = Ruleset::default().handle_access(write)?;
+    // A command's TCP sockets come from the warden, connected.
+    if abi >= ABI::V4 && plan.level == Level::Landlock {
+        ruleset = ruleset.handle_access(landlock::AccessNet::from_all(ABI::V4))?;
+    }
     if abi >= ABI::V6 {
         ruleset = ruleset.scope(Scope::from_all(abi))?;
     }

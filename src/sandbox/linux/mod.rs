@@ -2,6 +2,7 @@
 
 mod channel;
 mod client;
+mod door;
 mod guard;
 mod holder;
 mod landlock;

@@ -43,7 +43,10 @@ pub fn enter(plan: &Plan) -> io::Result<()> {
     for (path, layer) in layers {
         layer.mount(&staged(&path), &mut sealed).map_err(doing(path.display()))?;
     }
-    mount_new("devpts", "/dev/pts", MountFlags::NOSUID, c"ptmxmode=666")?;
+    // Private terminals would hide one that is granted, such as an emulated serial port.
+    if !plan.view.boundaries().any(|(path, _)| path.starts_with("/dev/pts")) {
+        mount_new("devpts", "/dev/pts", MountFlags::NOSUID, c"ptmxmode=666")?;
+    }
     mount_new("proc", "/proc", PLAIN | MountFlags::NOEXEC | MountFlags::RDONLY, c"")?;
     let links = plan.view.links.iter().map(|(link, target)| (link.as_path(), target.as_path()));
     for (link, target) in links.chain(DEVICE_LINKS.map(|(link, target)| (Path::new(link), Path::new(target)))) {

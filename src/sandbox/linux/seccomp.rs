@@ -56,8 +56,8 @@ pub fn install(level: Level, landlock_abi: i32) -> io::Result<Option<OwnedFd>> {
     absent.always(&[SYS_clone3, SYS_io_uring_setup]);
     let families: &[c_int] = match (level, landlock_abi) {
         (Level::Namespaces, _) => &[AF_UNIX, AF_INET, AF_INET6, AF_NETLINK],
-        (_, 9..) => &[AF_UNIX],
-        _ => &[],
+        (_, 9..) => &[AF_UNIX, AF_INET],
+        _ => &[AF_INET],
     };
     denied.when(SYS_socket, families.iter().map(|&family| (0, Ne, family as u64)));
     let mut listener = None;
@@ -77,7 +77,7 @@ pub fn install(level: Level, landlock_abi: i32) -> io::Result<Option<OwnedFd>> {
             // SAFETY: with this flag the call returns a new descriptor that nothing else owns.
             Ok(fd) => listener = Some(unsafe { OwnedFd::from_raw_fd(fd as c_int) }),
             // A process can have only one supervisor, and an outer sandbox may be it.
-            Err(_) => denied.0.extend(supervised.0),
+            Err(_) => supervised.0.into_iter().for_each(|(call, any)| denied.0.entry(call).or_default().extend(any)),
         }
     }
     load(&denied.compile(SECCOMP_RET_ERRNO | EPERM as u32)?, 0)?;
@@ -95,6 +95,12 @@ fn close_what_landlock_leaves_open(abi: i32, denied: &mut Calls, absent: &mut Ca
     let mut supervised = Calls::default();
     supervised.always(&[SYS_fchmod, SYS_fchmodat, SYS_fchown, SYS_fchownat, SYS_utimensat]);
     absent.always(&[SYS_FCHMODAT2]);
+    supervised.when(SYS_socket, [(0, Eq, AF_INET as u64)]);
+    supervised.always(&[SYS_connect]);
+    // This would connect without the call for it.
+    for (call, flags) in [(SYS_sendto, 3), (SYS_sendmsg, 2), (SYS_sendmmsg, 3)] {
+        denied.when(call, [(flags, MaskedEq(MSG_FASTOPEN as u64), MSG_FASTOPEN as u64)]);
+    }
     #[cfg(target_arch = "x86_64")]
     {
         supervised.always(&[SYS_chmod, SYS_chown, SYS_lchown]);

@@ -14,12 +14,13 @@ use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 use rustix::process::{Pid, getpgid};
 
+use super::door::Switchboard;
 use super::seccomp::{SIGNALS, TUNING};
 use super::{checked, processes};
 use crate::sandbox::{Access, Plan};
 
 /// Answers one waiting call.
-pub fn serve(listener: BorrowedFd, plan: &Plan) {
+pub fn serve(listener: BorrowedFd, sockets: &mut Switchboard, plan: &Plan) {
     // SAFETY: zeroes are a valid notice, and the kernel demands them.
     let mut notice: libc::seccomp_notif = unsafe { std::mem::zeroed() };
     // SAFETY: this request fills in a `seccomp_notif`.
@@ -29,9 +30,18 @@ pub fn serve(listener: BorrowedFd, plan: &Plan) {
     let call =
         Call { number: notice.data.nr.into(), args: notice.data.args, process: format!("/proc/{}", notice.pid).into() };
     let mut response = libc::seccomp_notif_resp { id: notice.id, val: 0, error: 0, flags: 0 };
-    if !SIGNALS.contains(&call.number) && !TUNING.contains(&call.number) {
-        response.error =
-            call.change_metadata(plan).map_or_else(|error| -error.raw_os_error().unwrap_or(libc::EPERM), |()| 0);
+    let code = |error: io::Error| -error.raw_os_error().unwrap_or(libc::EPERM);
+    if call.number == libc::SYS_socket {
+        (response.val, response.error) =
+            call.give_socket(listener, notice.id, sockets).map_or_else(|error| (0, code(error)), |fd| (fd, 0));
+    } else if call.number == libc::SYS_connect {
+        match call.connect(sockets, plan) {
+            Ok(true) => {}
+            Ok(false) => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
+            Err(error) => response.error = code(error),
+        }
+    } else if !SIGNALS.contains(&call.number) && !TUNING.contains(&call.number) {
+        response.error = call.change_metadata(plan).map_or_else(code, |()| 0);
     } else if is_inside(call.args[0] as i32) {
         response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
     } else {
@@ -65,6 +75,39 @@ enum Change {
 }
 
 impl Call {
+    /// Puts a TCP socket among the caller's descriptors, and gives its number there.
+    fn give_socket(&self, listener: BorrowedFd, id: u64, sockets: &mut Switchboard) -> io::Result<i64> {
+        let [_, kind, protocol, ..] = self.args.map(|argument| argument as libc::c_int);
+        if kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) != libc::SOCK_STREAM
+            || ![0, libc::IPPROTO_TCP].contains(&protocol)
+        {
+            return Err(Errno::PERM.into());
+        }
+        let socket = sockets.socket()?;
+        socket.set_nonblocking(kind & libc::SOCK_NONBLOCK != 0)?;
+        let (srcfd, newfd_flags) = (socket.as_raw_fd() as u32, (kind & libc::SOCK_CLOEXEC) as u32);
+        let request = libc::seccomp_notif_addfd { id, flags: 0, srcfd, newfd: 0, newfd_flags };
+        // SAFETY: this request reads a `seccomp_notif_addfd`.
+        checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const request) })
+    }
+
+    /// Says whether it has dealt with the call. If not, that is for a Unix socket, and Landlock judges whatever
+    /// the address has become by then.
+    fn connect(&self, sockets: &mut Switchboard, plan: &Plan) -> io::Result<bool> {
+        let mut address = [0; 8];
+        File::open(self.process.join("mem"))?.read_at(&mut address, self.args[1])?;
+        let [family @ .., high, low, a, b, c, d] = address;
+        match u16::from_ne_bytes(family).into() {
+            libc::AF_UNIX if super::landlock::version(plan) >= 9 => Ok(false),
+            libc::AF_INET => {
+                let inode = rustix::fs::stat(self.process.join(format!("fd/{}", self.args[0] as i32)))?.st_ino;
+                let to = std::net::SocketAddrV4::new([a, b, c, d].into(), u16::from_be_bytes([high, low]));
+                sockets.connect(inode, to, plan).map(|()| true)
+            }
+            _ => Err(Errno::PERM.into()),
+        }
+    }
+
     fn change_metadata(&self, plan: &Plan) -> io::Result<()> {
         let [a, b, c, d, e, _] = self.args;
         let (file, change) = match self.number {

@@ -9,6 +9,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
 use super::channel::{self, Report};
+use super::door::Switchboard;
 use super::guard::{Guard, Moment};
 use super::sweep::Sweep;
 use super::{checked, doing, holder, landlock, processes, supervisor};
@@ -18,15 +19,16 @@ use crate::sandbox::{Level, Plan};
 pub fn warden_main() -> ExitCode {
     let stdin = io::stdin();
     let agent = stdin.as_fd();
-    let Ok(Some((plan, _))) = channel::receive::<Plan>(agent) else { return ExitCode::FAILURE };
-    let last = keep(agent, &plan).map_or_else(|error| Report::Failed(error.to_string()), Report::Ended);
+    close_inherited();
+    let Ok(Some((plan, mut fds))) = channel::receive::<Plan>(agent) else { return ExitCode::FAILURE };
+    let Some(door) = fds.pop() else { return ExitCode::FAILURE };
+    let last = keep(agent, door, &plan).map_or_else(|error| Report::Failed(error.to_string()), Report::Ended);
     channel::send(agent, &last, &[]).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn keep(agent: BorrowedFd, plan: &Plan) -> io::Result<Vec<String>> {
+fn keep(agent: BorrowedFd, door: OwnedFd, plan: &Plan) -> io::Result<Vec<String>> {
     // A session of its own has no terminal, and hears no Ctrl-C meant for the agent.
     process::setsid()?;
-    close_inherited();
     process::set_child_subreaper(Some(process::getpid()))?;
     if plan.level == Level::Namespaces {
         enter_namespaces(plan).map_err(doing("namespaces are refused"))?;
@@ -36,11 +38,13 @@ fn keep(agent: BorrowedFd, plan: &Plan) -> io::Result<Vec<String>> {
     // SAFETY: this process has one thread, so the child may do whatever the parent could.
     let Some(holder) = Pid::from_raw(checked(unsafe { libc::fork() })? as i32) else {
         drop(from_holder);
-        std::process::exit(holder::hold(agent, to_warden, plan, guard));
+        std::process::exit(holder::hold(agent, to_warden, door, plan, guard));
     };
     drop(to_warden);
     let listener = channel::receive::<()>(&from_holder).ok().flatten().and_then(|(_, mut fds)| fds.pop());
-    let exit = drop_capabilities(plan).and_then(|()| watch(agent, holder, listener, plan)).unwrap_or(None);
+    let exit = drop_capabilities(plan)
+        .and_then(|()| watch(agent, holder, listener, Switchboard::new(door), plan))
+        .unwrap_or(None);
     processes::kill_descendants();
     if is_set(agent, PollFlags::HUP) {
         let _ = std::fs::remove_dir_all(&plan.scratch);
@@ -57,7 +61,13 @@ fn keep(agent: BorrowedFd, plan: &Plan) -> io::Result<Vec<String>> {
 }
 
 /// Serves the holder until it or the agent ends. Gives its exit code, unless it had to be killed.
-fn watch(agent: BorrowedFd, holder: Pid, listener: Option<OwnedFd>, plan: &Plan) -> io::Result<Option<i32>> {
+fn watch(
+    agent: BorrowedFd,
+    holder: Pid,
+    listener: Option<OwnedFd>,
+    mut sockets: Switchboard,
+    plan: &Plan,
+) -> io::Result<Option<i32>> {
     let exit = process::pidfd_open(holder, PidfdFlags::empty())?;
     let mut fds = vec![PollFd::new(&agent, PollFlags::RDHUP), PollFd::new(&exit, PollFlags::IN)];
     fds.extend(listener.as_ref().map(|listener| PollFd::new(listener, PollFlags::IN)));
@@ -68,7 +78,7 @@ fn watch(agent: BorrowedFd, holder: Pid, listener: Option<OwnedFd>, plan: &Plan)
             process::pidfd_send_signal(&exit, Signal::CONT)?;
         }
         if let Some(listener) = listener.as_ref().filter(|_| fds[2].revents().contains(PollFlags::IN)) {
-            supervisor::serve(listener.as_fd(), plan);
+            supervisor::serve(listener.as_fd(), &mut sockets, plan);
         }
     }
     let grace = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
