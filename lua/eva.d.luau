@@ -1,4 +1,4 @@
--- The `eva` table of agents and triggers. Point an editor's Luau language server at this file as a definition file.
+-- The `eva` table of agents, triggers and adapters. Point an editor's Luau language server at this file as a definition file.
 
 export type Task = { input: string, round: number }
 
@@ -30,6 +30,9 @@ export type Ending = {
 	-- False if the task waits for a person, or will be tried again.
 	final: boolean,
 }
+
+-- What an adapter's `run` gets after its arguments.
+export type Context = { key: string, env: { [string]: string }, workspace: string }
 
 declare eva: {
 	-- A tool's bare, whole result. Raises an error when the call is denied or fails.

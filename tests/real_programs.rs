@@ -73,3 +73,158 @@ fn root_works_in_another_users_checkout() {
         assert!(world.work.join("new").exists() && read(world.user.join("kept")).is_empty());
     }
 }
+
+/// A world in which the programs that the script has installed from npm are on `PATH`.
+fn with_npm_programs(level: &str) -> World {
+    let (world, prefix) = (with_toolchains(), std::env::var("NPM_PREFIX").unwrap());
+    world.set("PATH", format!("{prefix}/bin:{}", std::env::var("PATH").unwrap()));
+    put(world.home.join("policies/default.toml"), format!("[sandbox]\nlevel = \"{level}\"\n[tools]\nallow = ['*']"));
+    world
+}
+
+/// Runs a server of the user's own on a free port, which it is told as `$PORT`. Gives its address.
+fn serve(world: &World, command: &str) -> (Running, String) {
+    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let mut server = world.command("bash");
+    server.args(["-c", &format!("exec {command} >/dev/null 2>&1")]).env("PORT", address.port().to_string());
+    let server = Running(server.spawn().unwrap());
+    until(|| std::net::TcpStream::connect(address).is_ok());
+    (server, address.to_string())
+}
+
+#[test]
+#[ignore = "needs the protocol's reference server"]
+fn the_reference_server_gives_each_kind_of_result_over_both_transports() {
+    for (level, over_http) in [("auto", false), ("landlock", false), ("auto", true)] {
+        let world = with_npm_programs(level);
+        let server = over_http.then(|| serve(&world, "mcp-server-everything streamableHttp"));
+        let place = server.as_ref().map_or("command = ['mcp-server-everything', 'stdio']".into(), |(_, at)| {
+            format!("url = 'http://{at}/mcp'")
+        });
+        world.adapter("all", &format!("transport = 'mcp'\n{place}"));
+        let cases: [(_, _, &[_]); 10] = [
+            ("echo", json!({"message": "héllo"}), &["héllo"]),
+            ("get-sum", json!({"a": 20, "b": 22}), &["42"]),
+            ("get-tiny-image", json!({}), &["image/png", "shown here"]),
+            ("get-annotated-message", json!({"messageType": "error"}), &["Operation failed"]),
+            (
+                "get-resource-links",
+                json!({"count": 2}),
+                &["demo://resource/dynamic/blob/1", "demo://resource/dynamic/text/2"],
+            ),
+            ("get-resource-reference", json!({"resourceType": "Text", "resourceId": 1}), &["plaintext resource"]),
+            ("get-resource-reference", json!({"resourceType": "Blob", "resourceId": 1}), &["bytes, saved as"]),
+            ("get-structured-content", json!({"location": "Chicago"}), &["\"temperature\""]),
+            ("trigger-long-running-operation", json!({"duration": 1, "steps": 2}), &["completed"]),
+            (
+                "get-resource-reference",
+                json!({"resourceType": "Text", "resourceId": -1}),
+                &["Invalid resourceId", "in its own words"],
+            ),
+        ];
+        let told =
+            world.results(cases.clone().map(|(tool, arguments, _)| using(&format!("all.{tool}"), arguments)), &[]);
+        cases.iter().zip(&told).for_each(|((.., parts), told)| assert_has(told, parts));
+    }
+}
+
+#[test]
+#[ignore = "needs Chromium and Playwright's MCP server"]
+fn an_agent_fills_in_a_form_in_chromium() {
+    let world = with_npm_programs("auto");
+    put(
+        world.work.join("index.html"),
+        "<form action=thanks.html><input name=city aria-label=City><button>Send</button></form>",
+    );
+    put(
+        world.work.join("thanks.html"),
+        "<body><script>document.body.append('Booked for ' + location.search.slice(6))</script>",
+    );
+    let (_server, address) = serve(&world, "python3 -m http.server $PORT --bind 127.0.0.1");
+    world.example_adapter("browser", &[("example.com", &address)]);
+    let model = world.scripted(move |request| match &request.results()[..] {
+        [] => using("browser.browser_navigate", json!({"url": format!("http://{address}/")})),
+        [_] | [_, _, _] => using("browser.browser_snapshot", json!({})),
+        [_, page] => {
+            let field =
+                page.split("textbox \"City\"").nth(1).and_then(|rest| rest.split("ref=").nth(1)?.split(']').next());
+            using("browser.browser_type", json!({"target": field, "text": "Lisbon", "submit": true}))
+        }
+        [_, _, _, _] => using("browser.browser_take_screenshot", json!({"scale": "css"})),
+        [_, _, _, _, _] => using("browser.browser_navigate", json!({"url": "http://denied.invalid/"})),
+        all => say(&all.join("\n---\n")),
+    });
+    assert_has(&world.run(&[]).stdout, &["Booked for Lisbon", "shown here", "denied.invalid"]);
+    assert!(model.last().raw.contains("data:image/png;base64,iVBOR"));
+    assert!(world.events("/network/denied").iter().any(|event| event["host"] == "denied.invalid"));
+}
+
+#[test]
+#[ignore = "needs Codex"]
+fn codex_does_a_job_in_the_workspace() {
+    let world = with_npm_programs("auto");
+    let its_model = Model::start(|request| match request.results().len() {
+        0 => call("exec_command", json!({"cmd": "echo by-codex > made; echo x > ../outside"})).into(),
+        _ => say("codex-report").into(),
+    });
+    let provider =
+        format!("model_providers.own={{ name='own', base_url='{}/v1', env_key='CODEX_API_KEY' }}", its_model.url);
+    let flags = format!("\"exec\", \"-m\", \"mock\", \"-c\", \"model_provider=own\", \"-c\", \"{provider}\",");
+    world.example_adapter("codex", &[("api.openai.com", its_model.address()), ("\"exec\",", &flags)]);
+    world.set("CODEX_API_KEY", "made-up-key-for-codex");
+    assert_has(&world.results([using("codex", json!({"job": "--Make it."}))], &[])[0], &["codex-report"]);
+    assert!(read(world.work.join("made")) == "by-codex\n" && !world.root.join("outside").exists());
+}
+
+#[test]
+#[ignore = "needs pip, npm and cargo"]
+fn package_managers_install_from_an_allowed_index_and_are_refused_another() {
+    let index = r#"mkdir -p ../index/simple/dep ../index/3/d ../made/package && cd ../made
+        mkdir dep-1.0.dist-info && echo 'ANSWER = 42' > dep.py && touch dep-1.0.dist-info/RECORD
+        printf 'Metadata-Version: 2.1\nName: dep\nVersion: 1.0\n' > dep-1.0.dist-info/METADATA
+        printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > dep-1.0.dist-info/WHEEL
+        python3 -m zipfile -c ../index/simple/dep/dep-1.0-py3-none-any.whl dep.py dep-1.0.dist-info
+        echo '{"name": "dep", "version": "1.0.0"}' > package/package.json && echo 'module.exports = 42' > package/index.js && tar czf ../index/dep.tgz package
+        mkdir -p dep-1.0.0/src && echo 'pub const ANSWER: u8 = 42;' > dep-1.0.0/src/lib.rs
+        printf '[package]\nname = "dep"\nversion = "1.0.0"\n' > dep-1.0.0/Cargo.toml && tar czf ../index/dep.crate dep-1.0.0
+        echo "{\"name\":\"dep\",\"vers\":\"1.0.0\",\"deps\":[],\"features\":{},\"cksum\":\"$(sha256sum ../index/dep.crate | cut -c-64)\"}" > ../index/3/d/dep"#;
+    for level in ["auto", "landlock"] {
+        let world = with_toolchains();
+        world.sh(index);
+        let [(_open, open), (_closed, closed)] =
+            [(); 2].map(|()| serve(&world, "python3 -m http.server $PORT --bind 127.0.0.1 --directory ../index"));
+        put(
+            world.root.join("index/config.json"),
+            json!({"dl": format!("http://{open}/dep.crate?{{crate}}")}).to_string(),
+        );
+        put(world.work.join(".cargo/config.toml"), format!("[registries.own]\nindex = 'sparse+http://{open}/'"));
+        put(
+            world.work.join("Cargo.toml"),
+            "[package]\nname = 'a'\nedition = '2021'\n[dependencies]\ndep = { version = '1', registry = 'own' }",
+        );
+        put(world.work.join("src/main.rs"), "fn main() { println!(\"cargo {}\", dep::ANSWER) }");
+        put(
+            world.home.join("policies/default.toml"),
+            format!("[sandbox]\nlevel = '{level}'\n[network]\nallow = ['{open}']"),
+        );
+        // Without `no_proxy`, even loopback goes by way of the proxy.
+        let pip = |at: &str| {
+            format!(
+                "no_proxy= NO_PROXY= .venv/bin/pip install -q --disable-pip-version-check --retries 0 -i http://{at}/simple dep"
+            )
+        };
+        assert_has(
+            &run_long(&world, &format!("python3 -m venv .venv && {}", pip(&closed)), "."),
+            &["exit code 1", &format!("allow = [\"{closed}\"]")],
+        );
+        let npm = format!(
+            "npm install -s --no-audit --prefix . http://{open}/dep.tgz && node -p '\"npm \" + require(\"dep\")'"
+        );
+        let all = format!(
+            "{} && .venv/bin/python -c 'import dep; print(\"pip\", dep.ANSWER)' && {npm} && cargo run -q",
+            pip(&open)
+        );
+        assert_eq!(run_long(&world, &all, "."), "pip 42\nnpm 42\ncargo 42\n");
+        assert!(world.events("/network/connected").len() >= 4);
+    }
+}

@@ -3,6 +3,7 @@
 //! Each runs the real binary, sandboxed and journalled, against a model on loopback that answers at once.
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
+mod adapters;
 mod reflect;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -26,6 +27,8 @@ fn main() {
         ("crowd", crowd),
         ("map", map),
         ("limited", limited),
+        ("unused", adapters::unused),
+        ("calls", adapters::calls),
         ("react", reflect::react),
         ("idle", reflect::idle),
         ("flood", reflect::flood),

@@ -71,12 +71,12 @@ impl Failure {
 impl std::fmt::Display for Failure {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let advice = match self.retry {
-            Retry::Futile => "[A retry of the same call will not help.]",
-            Retry::Unknown => "[The tool itself reports this; retry only if it says that may help.]",
-            Retry::Worthwhile => "[A retry may help.]",
-            Retry::Risky => "[A retry may help, but this call may have taken effect; check first.]",
+            Retry::Futile => "a retry of the same call will not help",
+            Retry::Unknown => "in its own words, which tell whether a retry can help",
+            Retry::Worthwhile => "a retry may help",
+            Retry::Risky => "a retry may help, but check first, as it may have taken effect",
         };
-        write!(f, "{}\n{advice}", self.cause.trim_end())
+        write!(f, "failed ({advice}): {}", self.cause.trim_end())
     }
 }
 
@@ -301,8 +301,8 @@ impl Adapter {
             Ok(value) => return Ok(value),
             Err(failure) => failure,
         };
-        let session = self.session.borrow().clone();
-        if failure.retry == Retry::Risky || session.as_ref().is_some_and(|session| session.is_dead()) {
+        let is_dead = self.session.borrow().as_ref().is_some_and(|session| session.is_dead());
+        if failure.retry == Retry::Risky || is_dead {
             self.end(false).await;
         }
         failure

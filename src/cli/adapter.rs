@@ -92,11 +92,9 @@ async fn check(home: &Rc<Home>, names: Vec<String>, json: bool) -> Result<u8> {
             _ if json => output::print([
                 json!({"name": name, "ok": answer.is_ok(), "detail": answer.as_ref().ok(), "error": answer.as_ref().err()}),
             ]),
-            Ok(detail) => output::print([format!("ok      {name}: {detail}")]),
-            Err(error) => output::print([format!(
-                "failed  {}",
-                error.rsplit_once("\n[").map_or(&**error, |(cause, _advice)| cause)
-            )]),
+            Ok(detail) => output::print([format!("{name} is ok: {detail}")]),
+            Err(error) if error.starts_with(&name) => output::print([error]),
+            Err(error) => output::print([format!("{name} failed: {error}")]),
         }?;
     }
     Ok(code)

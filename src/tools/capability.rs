@@ -56,7 +56,7 @@ pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
         return skill::load(task, name, arguments.is_some())
             .unwrap_or_else(|| search(invocation, name, arguments.is_some()));
     };
-    let (tool, failed) = (split(name).1, |failure: Failure| ToolError::Failed(format!("{name}: {failure}")));
+    let (tool, failed) = (split(name).1, |failure: Failure| ToolError::Failed(format!("{name} {failure}")));
     let needs = adapter.manifest.capabilities();
     let admit = |runs| invocation.admit(|| Use { name: name.into(), runs, needs: needs.clone() });
     let arguments = match arguments.filter(|_| !(adapter.is_server() && tool.is_empty())) {
@@ -255,7 +255,7 @@ async fn run_script(
             Err(ToolError::Halt(halt)) => Err(format!("{halt:?}")),
         }
     };
-    let all = json!({"arguments": arguments, "context": {"key": key, "env": adapter.variables}});
+    let all = json!({"arguments": arguments, "context": {"key": key, "env": adapter.variables, "workspace": invocation.task.origin.workspace}});
     match machine
         .call("__run", all, host)
         .await

@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod adapters;
 mod budget;
 mod children;
 mod context;
@@ -13,11 +14,14 @@ mod journal;
 mod lua;
 mod map;
 mod model;
+mod network;
 mod people;
 mod policy;
 mod reflect;
 mod sandbox;
 mod schedule;
+mod serve;
+mod skills;
 mod steering;
 mod task;
 mod tools;

@@ -1,6 +1,7 @@
 //! The real binary in a scratch world of its own, with a scripted model.
 #![allow(dead_code, unused_imports, clippy::unwrap_used, clippy::print_stdout, reason = "each test binary uses a part")]
 
+mod adapter;
 mod reflect;
 mod server;
 mod wire;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use adapter::{looking_up, using};
 pub use reflect::{Reflect, Webhook};
 pub use serde_json::{Value, json};
 pub use server::{Answer, Model, Reply, Request, call, say, shell};

@@ -96,11 +96,10 @@ pub fn events(request: &Request, reply: &Reply) -> Vec<Value> {
                 .chain(calls)
                 .map(|item| json!({"type": "response.output_item.done", "item": item})),
         );
-        let usage =
-            json!({"input_tokens": input, "input_tokens_details": {"cached_tokens": cached}, "output_tokens": 10});
+        let usage = json!({"input_tokens": input, "input_tokens_details": {"cached_tokens": cached}, "output_tokens": 10, "total_tokens": input + 10});
         let (status, details) =
             if limited { ("incomplete", json!({"reason": "max_output_tokens"})) } else { ("completed", Value::Null) };
-        let response = json!({"status": status, "incomplete_details": details, "usage": usage});
+        let response = json!({"id": "r", "status": status, "incomplete_details": details, "usage": usage});
         events.extend([
             json!({"type": "keepalive"}),
             json!({"type": format!("response.{status}"), "response": response}),
