@@ -11,6 +11,8 @@ pub mod script;
 pub mod tools;
 
 pub mod memory;
+
+pub mod convert;
 pub mod model;
 
 pub mod task;
@@ -27,3 +29,4 @@ pub mod folder;
 pub mod pattern;
 pub mod text;
 pub mod units;
+pub mod walk;

@@ -228,3 +228,38 @@ fn package_managers_install_from_an_allowed_index_and_are_refused_another() {
         assert!(world.events("/network/connected").len() >= 4);
     }
 }
+
+#[test]
+#[ignore = "needs Debian's python3-doc, and all-MiniLM-L6-v2 on loopback"]
+fn the_search_finds_answers_in_the_python_manual() {
+    let world = World::new();
+    world.sh("cp -rL /usr/share/doc/python3/html/_sources/. .; rm -r whatsnew");
+    let questions: Vec<Vec<_>> = include_str!("data/python-questions.tsv")
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| line.split('\t').collect())
+        .collect();
+    let recall = |how: &str| {
+        println!("{}", world.eva(&["knowledge", "add", "."]).stdout);
+        let is_answered = |question: &&Vec<&str>| {
+            let hits = world.rows(&["knowledge", "search", "--count", "5", question[0]]);
+            let found =
+                hits.iter().any(|hit| question[1..].iter().any(|label| hit["text"].as_str().unwrap().contains(label)));
+            (!found).then(|| println!("missed by {how}: {}", question[0])).is_none()
+        };
+        let recall = questions.iter().filter(is_answered).count() as f64 / questions.len() as f64;
+        // The harness keeps what `println!` prints.
+        std::io::Write::write_all(
+            &mut std::io::stderr(),
+            format!("recall in the top five by {how}: {recall}\n").as_bytes(),
+        )
+        .unwrap();
+        recall
+    };
+    let by_words = recall("words");
+    world.config(&format!(
+        "embedding_model = 'own/minilm'\n[providers.own]\nbase_url = '{}/v1'",
+        std::env::var("EMBEDDER_URL").unwrap()
+    ));
+    assert!(questions.len() == 50 && recall("words and vectors") > by_words && by_words > 0.5);
+}

@@ -68,7 +68,10 @@ pub fn calls() {
         world.lua(&format!(
             "{call}; local began = eva.now(); for _ = 1, {CALLS} do {call} end; return tostring(eva.now() - began)"
         ));
-        let seconds = |_| world.run(&["--again", &world.allow(&["*"])]).stdout.parse().unwrap();
+        let seconds = |_| {
+            timed_run(&world, &["--again", &world.allow(&["*"])], 0);
+            read(world.task.join("result.txt")).parse().unwrap()
+        };
         report(what, (0..3).map(seconds).map(|seconds| std::time::Duration::from_secs_f64(seconds) / CALLS));
     }
 }

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
 mod adapters;
+mod memory;
 mod reflect;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -27,6 +28,8 @@ fn main() {
         ("crowd", crowd),
         ("map", map),
         ("limited", limited),
+        ("memory", memory::large),
+        ("writers", memory::writers),
         ("unused", adapters::unused),
         ("calls", adapters::calls),
         ("react", reflect::react),

@@ -10,7 +10,7 @@ fn delays(what: &str, script: &str, cause: impl Fn(&World, usize)) {
     let world = World::new();
     let model = world.model([say("ok")]);
     world.trigger("t.lua", &format!("{script}\nfunction check() return 'Go.' end"));
-    world.sh("mkdir inbox");
+    std::fs::create_dir(world.work.join("inbox")).unwrap();
     let reflect = world.reflect(&[]);
     let delay = |round| {
         std::thread::sleep(Duration::from_millis(50));
@@ -78,7 +78,7 @@ pub fn idle() {
         println!("{what}: ready after {ready:.2?}, and through the files after {:.2?}", began.elapsed());
         (what, reflect, world)
     });
-    std::thread::sleep(Duration::from_secs(2));
+    std::thread::sleep(Duration::from_secs(12));
     let before = worlds.each_ref().map(|(_, reflect, _)| use_of(reflect).0);
     std::thread::sleep(time);
     for ((what, reflect, _), before) in worlds.iter().zip(before) {

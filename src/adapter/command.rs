@@ -120,7 +120,25 @@ pub async fn run(
 }
 
 /// A server's first process. Dropping this frees the sandbox to be ended.
-pub struct Server(pub tokio::task::JoinHandle<String>);
+pub struct Server(tokio::task::JoinHandle<()>, tokio::sync::watch::Receiver<Option<String>>);
+
+impl Server {
+    pub fn has_failed(&self) -> bool {
+        self.1.borrow().as_ref().is_some_and(|ending| !ending.is_empty())
+    }
+
+    /// How it failed, which its pipes do not show while a child of its holds them. A wrapper may end well and leave the server running.
+    pub async fn failure(&self) -> String {
+        match self.ending().await {
+            ending if ending.is_empty() => std::future::pending().await,
+            ending => ending,
+        }
+    }
+
+    pub async fn ending(&self) -> String {
+        self.1.clone().wait_for(Option::is_some).await.ok().and_then(|ending| ending.clone()).unwrap_or_default()
+    }
+}
 
 impl Drop for Server {
     fn drop(&mut self) {
@@ -131,8 +149,12 @@ impl Drop for Server {
 pub async fn serve(adapter: &Adapter, permit: &Permit<Use>) -> Result<(Server, pipe::Receiver, pipe::Sender), Failure> {
     let ((command, input, output), gate) =
         (prepare(adapter, permit, &adapter.manifest.command, None).await?, adapter.gate.clone());
+    let (tell, ending) = tokio::sync::watch::channel(None);
     let run = async move {
-        gate.run(command).await.map_or_else(|error| error.to_string(), |finished| finished.ending().join("; "))
+        let finished = gate.run(command).await;
+        tell.send_replace(Some(
+            finished.map_or_else(|error| error.to_string(), |finished| finished.ending().join("; ")),
+        ));
     };
-    Ok((Server(tokio::task::spawn_local(run)), output, input))
+    Ok((Server(tokio::task::spawn_local(run), ending), output, input))
 }

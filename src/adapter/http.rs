@@ -39,8 +39,16 @@ pub(super) async fn call(adapter: &Adapter, _: &Permit<Use>, arguments: &Value, 
     let method =
         adapter.manifest.method.as_ref().and_then(|method| method.to_uppercase().parse().ok()).unwrap_or(Method::POST);
     let has_body = ![Method::GET, Method::HEAD, Method::DELETE].contains(&method);
+    let fixed: Vec<_> = url.query_pairs().map(|(name, _)| name.into_owned()).collect();
     for (name, value) in arguments.as_object().into_iter().flatten().filter(|_| !has_body) {
-        url.query_pairs_mut().append_pair(name, &value.as_str().map_or_else(|| value.to_string(), Into::into));
+        if fixed.contains(name) {
+            return Err(Failure::futile(format!("it was not run, as its manifest sets `{name}`")));
+        }
+        for value in
+            value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter(|value| !value.is_null())
+        {
+            url.query_pairs_mut().append_pair(name, &value.as_str().map_or_else(|| value.to_string(), Into::into));
+        }
     }
     send(method, url, headers, has_body.then_some(arguments)).await.map(Into::into)
 }
@@ -97,7 +105,12 @@ impl Chat {
     fn at(url: &Url) -> Option<Self> {
         let slack = matches!(url.host_str(), Some("hooks.slack.com" | "hooks.slack-gov.com"));
         let feishu = url.path().contains("/open-apis/bot/");
-        (slack || url.path().starts_with("/services/T")).then_some(Self::Slack).or(feishu.then_some(Self::Feishu))
+        (slack
+            || (url.path().starts_with("/services/T")
+                && url.path().contains("/B")
+                && url.path().matches('/').count() == 4))
+            .then_some(Self::Slack)
+            .or(feishu.then_some(Self::Feishu))
     }
 
     /// For a plain message. Both read `<...>` as markup, with which a model's words could call everybody in the channel.

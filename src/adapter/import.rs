@@ -10,11 +10,13 @@ use serde_json::{Map, Value, json};
 
 use super::manifest::{self, Manifest};
 use crate::error::{At, Result};
+use crate::gate::secret_shape;
 use crate::home::{Env, Home};
 use crate::text;
 
 /// A variable or a header with one of these in its name is kept out of the manifest.
-const SECRET_WORDS: [&str; 9] = ["KEY", "TOKEN", "SECRET", "PASS", "AUTH", "COOKIE", "CREDENTIAL", "DSN", "_PAT"];
+const SECRET_WORDS: [&str; 11] =
+    ["HEADER", "_PWD", "KEY", "TOKEN", "SECRET", "PASS", "AUTH", "COOKIE", "CREDENTIAL", "DSN", "_PAT"];
 const DOWNLOADERS: [&str; 5] = ["npx", "uvx", "pipx", "bunx", "pnpx"];
 
 #[derive(Default, Deserialize)]
@@ -49,6 +51,13 @@ pub fn import(home: &Home, file: &Path) -> Result<Vec<Imported>> {
     let servers =
         ["mcpServers", "servers"].iter().find_map(|key| all[key].as_object().filter(|servers| !servers.is_empty()));
     let import = |(name, server): (&String, &Value)| {
+        let server: Value = server
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect();
         let name = name.replace(|c: char| !c.is_alphanumeric() && c != '_', "-").trim_matches('-').to_owned();
         let name = if manifest::is_name(&name) { name } else { format!("{name}-mcp") };
         let mut draft = Draft { home, name: &name, notes: Vec::new(), secrets: BTreeMap::new() };
@@ -69,7 +78,12 @@ struct Draft<'a> {
 }
 
 fn plain(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), Into::into).replace("${env:", "${").replace("${input:", "${")
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), Into::into)
+        .replace("${env:", "${")
+        .replace("${input:", "${")
+        .replace("${workspaceFolder}", "${EVA_WORKSPACE}")
 }
 
 impl Draft<'_> {
@@ -113,18 +127,29 @@ impl Draft<'_> {
                 "variables are not filled in in `command`; write their values there, or pass them in `env`".into(),
             );
         }
+        if secret_shape(&words.join(" ")).is_some() {
+            self.notes.push("its `command` seems to hold a secret, which is not masked there; pass it in `env` if the server allows".into());
+        }
         if DOWNLOADERS.iter().any(|name| Path::new(program).ends_with(name)) {
             self.notes.push(format!("{program} would download it for every task; install it and name its program, or allow the registry's hosts"));
         }
         // A program needs what is installed beside it, and a script its own project.
         let needed = |word: &String| {
-            let path = Some(Path::new(word)).filter(|path| path.is_absolute() && path.exists())?;
+            let path = &Some(crate::home::expand(word.as_ref(), &self.home.user))
+                .filter(|path| path.is_absolute() && path.exists())?;
             let is_project = |folder: &&Path| {
-                ["pyvenv.cfg", "package.json", "pyproject.toml"].iter().any(|mark| folder.join(mark).exists())
+                ["pyvenv.cfg", "package.json", "pyproject.toml", "requirements.txt"]
+                    .iter()
+                    .any(|mark| folder.join(mark).exists())
             };
             let project =
                 path.ancestors().skip(1).take_while(|folder| !self.home.user.starts_with(folder)).find(is_project);
-            Some(project.filter(|_| path.is_file()).unwrap_or(path).to_owned())
+            let is_script =
+                path.extension().is_some_and(|ending| ["py", "js", "mjs", "ts"].iter().any(|known| ending == *known));
+            let beside = path
+                .parent()
+                .filter(|folder| is_script && !self.home.user.starts_with(folder) && *folder != Path::new("/tmp"));
+            Some(project.or(beside).filter(|_| path.is_file()).unwrap_or(path).to_owned())
         };
         let base = |venv: &PathBuf| {
             let config = std::fs::read_to_string(venv.join("pyvenv.cfg")).ok()?;
@@ -146,8 +171,13 @@ impl Draft<'_> {
 
     fn table(&mut self, key: &str, entries: &Map<String, Value>) -> Result<String, String> {
         let line = |(name, value): (&String, &Value)| {
-            let secret =
-                SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word)) || plain(value).contains('@');
+            let text = plain(value);
+            let is_setting = text.parse::<bool>().is_ok()
+                || (text.len() < 6 && text.parse::<f64>().is_ok())
+                || (text.starts_with('/') && Path::new(&text).exists());
+            let secret = !is_setting
+                && (SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word))
+                    || secret_shape(&text).is_some());
             Ok(format!("{} = {}\n", json!(name), json!(self.value(name, value, secret)?)))
         };
         let lines = entries.iter().map(line).collect::<Result<String, String>>()?;
@@ -157,6 +187,11 @@ impl Draft<'_> {
     /// A secret becomes a variable, so that it is masked in what the server returns.
     fn value(&mut self, name: &str, value: &Value, secret: bool) -> Result<String, String> {
         let value = plain(value);
+        if secret && value.contains('\n') {
+            self.notes.push(format!(
+                "{name} has several lines, so it stays in the manifest and is not masked; a file would be safer"
+            ));
+        }
         if !secret || value.is_empty() || value.contains('\n') || Env::named_in(&value).next().is_some() {
             return Ok(value);
         }

@@ -15,7 +15,7 @@ use crate::text;
 use crate::units::Span;
 
 /// Variables that a manifest may use without their counting as secrets.
-const PUBLIC: [&str; 6] = ["HOME", "PATH", "USER", "LANG", "TZ", "TMPDIR"];
+const PUBLIC: [&str; 7] = ["EVA_WORKSPACE", "HOME", "PATH", "USER", "LANG", "TZ", "TMPDIR"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -85,6 +85,14 @@ pub fn names(home: &Home) -> Vec<String> {
     let mut names: Vec<_> = entries.filter_map(name).filter(|name| !name.starts_with('.')).collect();
     names.sort();
     names
+}
+
+/// A manifest that does not load may still have secrets, so any variable that it has the name of counts as one.
+pub fn variables_in_broken(home: &Home, name: &str) -> Vec<String> {
+    let bytes = std::fs::read(folder(home).join(format!("{name}.toml"))).unwrap_or_default();
+    let text = encoding_rs::UTF_8.decode(&bytes).0;
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    words.filter(|word| !PUBLIC.contains(word) && home.env.get(word).is_some()).map(String::from).collect()
 }
 
 pub fn is_name(name: &str) -> bool {
@@ -171,6 +179,14 @@ impl Manifest {
             .chain(health.filter(|line| line.starts_with("http")));
         let named = texts.flat_map(|text| Env::named_in(text)).filter(|name| !PUBLIC.contains(name));
         named.map(String::from).chain(self.secrets.clone()).collect()
+    }
+
+    pub fn has_default(&self, variable: &str) -> bool {
+        self.url
+            .iter()
+            .chain(self.headers.values())
+            .chain(self.env.values())
+            .any(|text| text.contains(&format!("${{{variable}:-")))
     }
 
     /// Those that it has in common with the tools, by which a policy can close it too.

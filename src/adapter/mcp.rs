@@ -64,33 +64,43 @@ impl Session {
         permit: &Permit<Use>,
         mode: ClientLifecycleMode,
     ) -> Result<Self, (Failure, bool)> {
-        let (service, mut server) = if adapter.manifest.url.is_some() {
+        let (service, server) = if adapter.manifest.url.is_some() {
             let (url, headers) = http::target(adapter).map_err(|failure| (failure, false))?;
             let client = crate::model::http::client_for(&url)
                 .default_headers(headers)
                 .build()
                 .map_err(|error| (Failure::futile(error), false))?;
-            let config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
-            let transport = StreamableHttpClientTransport::with_client(client, config);
+            let transport = StreamableHttpClientTransport::with_client(
+                client,
+                StreamableHttpClientTransportConfig::with_uri(url.as_str()),
+            );
             (serve_client_with_lifecycle(Listener::default(), transport, mode).await, None)
         } else {
             let (server, output, input) = command::serve(adapter, permit).await.map_err(|failure| (failure, false))?;
-            let transport = AsyncRwTransport::new_client(output, input).with_max_line_length(MOST_MESSAGE_BYTES);
-            (serve_client_with_lifecycle(Listener::default(), transport, mode).await, Some(server))
+            let transport =
+                AsyncRwTransport::new_client(mended(output), input).with_max_line_length(MOST_MESSAGE_BYTES);
+            let service = tokio::select! {
+                service = serve_client_with_lifecycle(Listener::default(), transport, mode) => service,
+                _ = server.failure() => Err(ClientInitializeError::Cancelled),
+            };
+            (service, Some(server))
         };
         let error = match service {
             Ok(service) => return Ok(Self { service, server, broken: false.into() }),
             Err(error) => error,
         };
+        let is_final = ["400", "401", "403", "404", "405"]
+            .iter()
+            .any(|status| plainly(&error).contains(&format!("HTTP {status}")));
         let refused = matches!(error, ClientInitializeError::JsonRpcError(_));
-        let ending = async { tokio::time::timeout(TIME_TO_END, &mut server.as_mut()?.0).await.ok()?.ok() };
+        let ending = async { tokio::time::timeout(TIME_TO_END, server.as_ref()?.ending()).await.ok() };
         let failure = match ending.await.filter(|_| !refused) {
             Some(ending) => Failure::futile(format!("the server ended before it answered. {ending}")),
             None if error.is_authorization_required() => {
                 Failure::futile("the server wants other credentials (HTTP 401); they go in `headers`")
             }
             None => Failure::new(
-                if refused { Retry::Futile } else { Retry::Worthwhile },
+                if refused || is_final { Retry::Futile } else { Retry::Worthwhile },
                 format!("the server did not start: {}", plainly(&error)),
             ),
         };
@@ -98,7 +108,7 @@ impl Session {
     }
 
     pub fn is_dead(&self) -> bool {
-        self.broken.get() || self.service.is_transport_closed()
+        self.broken.get() || self.server.as_ref().is_some_and(Server::has_failed) || self.service.is_transport_closed()
     }
 
     pub async fn offers(&self) -> Result<Vec<Offer>, Failure> {
@@ -106,7 +116,7 @@ impl Session {
         if let Some(offers) = known.borrow().clone() {
             return Ok(offers);
         }
-        let tools = self.service.list_all_tools().await.map_err(|error| self.failure(error, Retry::Worthwhile))?;
+        let tools = self.ask(self.service.list_all_tools(), Retry::Worthwhile).await?;
         let offer = |tool: rmcp::model::Tool| Offer {
             input: Schema::new(Some(json!(tool.input_schema))),
             output: Schema::new(tool.output_schema.map(|schema| json!(schema))),
@@ -119,7 +129,7 @@ impl Session {
     pub async fn call(&self, tool: &str, arguments: &Value, key: &str) -> Result<Reply, Failure> {
         let request = json!({"name": tool, "arguments": arguments, "_meta": {"eva/idempotencyKey": key}});
         let request: CallToolRequestParams = serde_json::from_value(request).map_err(Failure::futile)?;
-        let result = self.service.call_tool(request).await.map_err(|error| self.failure(error, Retry::Risky))?;
+        let result = self.ask(self.service.call_tool(request), Retry::Risky).await?;
         let mut reply = Reply { value: result.structured_content, ..Reply::default() };
         let mut texts: Vec<_> =
             result.content.iter().filter_map(|block| take_block(&json!(block), &mut reply.files)).collect();
@@ -129,6 +139,20 @@ impl Session {
     }
 
     /// `retry` is for when the server has gone.
+    async fn ask<T>(&self, request: impl Future<Output = Result<T, ServiceError>>, retry: Retry) -> Result<T, Failure> {
+        let died = async {
+            match &self.server {
+                // What it wrote last may still be on its way.
+                Some(server) => (server.failure().await, tokio::time::sleep(Duration::from_millis(50)).await).0,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            answer = request => answer.map_err(|error| self.failure(error, retry)),
+            ending = died => Err(Failure::new(retry, format!("the server has died: {ending}"))),
+        }
+    }
+
     fn failure(&self, error: ServiceError, retry: Retry) -> Failure {
         match error {
             ServiceError::McpError(error) => {
@@ -138,25 +162,83 @@ impl Session {
                 self.broken.set(true);
                 Failure::new(retry, format!("the server has died, or was lost: {}", plainly(&error)))
             }
-            other => Failure::futile(other),
+            other => Failure::futile(format!("the server has had the request, but its answer cannot be read: {other}")),
         }
     }
 
     pub async fn close(mut self) {
         let end = async {
             let _ = self.service.close().await;
-            if let Some(server) = &mut self.server {
-                let _ = (&mut server.0).await;
+            if let Some(server) = &self.server {
+                server.ending().await;
             }
         };
         let _ = tokio::time::timeout(TIME_TO_END, end).await;
     }
 }
 
+/// The server's lines, with what servers often get wrong put right, as the library would drop the whole message.
+fn mended(output: tokio::net::unix::pipe::Receiver) -> tokio::io::DuplexStream {
+    use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
+    let (mut lines, (mut ours, theirs)) = (tokio::io::BufReader::new(output), tokio::io::duplex(64 << 10));
+    tokio::task::spawn_local(async move {
+        let mut line = Vec::new();
+        while (&mut lines)
+            .take(MOST_MESSAGE_BYTES as u64)
+            .read_until(b'\n', &mut line)
+            .await
+            .is_ok_and(|length| length > 0)
+        {
+            if ours.write_all(mend(&String::from_utf8_lossy(&line)).as_bytes()).await.is_err() {
+                break;
+            }
+            line.clear();
+        }
+    });
+    theirs
+}
+
+/// JavaScript writes half a character where it has cut a string. Some tools lack a schema, and newer blocks are unknown.
+fn mend(line: &str) -> String {
+    let half = |at: usize| {
+        line.get(at..at + 6)
+            .and_then(|escape| u16::from_str_radix(escape.strip_prefix("\\u")?, 16).ok())
+            .map(|unit| unit >> 10)
+    };
+    let (mut whole, mut at) = (line.to_owned(), 0);
+    while let Some(found) = line.as_bytes().get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += found;
+        at += match (half(at), half(at + 6)) {
+            (Some(0x36), Some(0x37)) => 12,
+            (Some(0x36 | 0x37), _) => (whole.replace_range(at..at + 6, "\\ufffd"), 6).1,
+            _ => 2,
+        };
+    }
+    let Ok(mut message) = serde_json::from_str::<Value>(&whole) else { return whole };
+    for tool in message
+        .pointer_mut("/result/tools")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_object_mut)
+    {
+        tool.entry("inputSchema").or_insert(json!({"type": "object"}));
+    }
+    for block in message.pointer_mut("/result/content").and_then(Value::as_array_mut).into_iter().flatten() {
+        if !block["type"]
+            .as_str()
+            .is_some_and(|kind| ["text", "image", "audio", "resource", "resource_link"].contains(&kind))
+        {
+            *block = json!({"type": "text", "text": block.to_string()});
+        }
+    }
+    format!("{message}\n")
+}
+
 /// The last cause, without the names of the library's types.
 fn plainly(error: &(dyn std::error::Error + 'static)) -> String {
     let whole = crate::error::with_sources(error);
-    whole.rsplit_once("] error: ").map_or(&*whole, |(_, cause)| cause).into()
+    whole.rsplit_once("] error: ").map_or(&*whole, |(_, cause)| cause).replace(", when send initialize request", "")
 }
 
 /// Gives a block's text, or adds its bytes to `files`.

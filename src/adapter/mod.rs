@@ -126,11 +126,11 @@ pub struct Adapter {
 /// The variables that a policy's wildcard must not hand to commands.
 pub fn secret_names(home: &Home, chain: &Chain) -> Vec<String> {
     let passes = || chain.rules().flat_map(|rules| &rules.env.pass);
-    let adapters = passes().any(|name| name.contains(['*', '?'])).then(|| manifest::names(home)).unwrap_or_default();
-    let names = adapters
-        .iter()
-        .filter_map(|name| Manifest::load(home, name).ok()?)
-        .flat_map(|manifest| manifest.secret_names());
+    let adapters = if passes().any(|name| name.contains(['*', '?'])) { manifest::names(home) } else { Vec::new() };
+    let names = adapters.iter().flat_map(|name| match Manifest::load(home, name) {
+        Ok(manifest) => manifest.iter().flat_map(Manifest::secret_names).collect(),
+        Err(_) => manifest::variables_in_broken(home, name),
+    });
     names.filter(|name| !passes().any(|exact| exact == name)).collect()
 }
 
@@ -156,11 +156,11 @@ impl Adapters {
 impl Adapter {
     fn new(task: &Task, manifest: Manifest) -> Self {
         let (home, env) = (task.home.clone(), &task.home.env);
+        let workspace = task.origin.workspace.to_string_lossy();
         let given = manifest.secrets.iter().filter_map(|name| Some((name.clone(), env.get(name)?.into())));
-        let set = manifest
-            .env
-            .iter()
-            .filter_map(|(name, text)| Some((name.clone(), env.expand_sparing(text, "TMPDIR").ok()?)));
+        let set = manifest.env.iter().filter_map(|(name, text)| {
+            Some((name.clone(), env.expand_sparing(&text.replace("${EVA_WORKSPACE}", &workspace), "TMPDIR").ok()?))
+        });
         let variables: BTreeMap<_, _> = given.chain(set).collect();
         let policy = manifest.policy(&home, &task.origin.workspace);
         let gate = task.gate.apart(&manifest.name, policy, manifest.own_files(&home), variables.clone()).into();
@@ -233,6 +233,10 @@ impl Adapter {
                 return Err(Failure::futile(format!("it ran, but its answer breaks its output schema: {faults}")));
             }
         }
+        for (_, bytes) in &mut reply.files {
+            *bytes = String::from_utf8(std::mem::take(bytes))
+                .map_or_else(|binary| binary.into_bytes(), |text| self.secrets.mask(text).into_owned().into());
+        }
         Ok(Reply { text: self.secrets.mask(reply.text).into(), ..reply })
     }
 
@@ -251,7 +255,7 @@ impl Adapter {
             (Some(Health::Call(arguments)), _) => {
                 self.call(permit, ("", &arguments.clone().into(), &key), script).await
             }
-            (Some(Health::Line(url)), _) if url.starts_with("http") || url.starts_with("${") => {
+            (Some(Health::Line(url)), _) if url.contains("://") && !url.contains(' ') || url.starts_with("${") => {
                 self.guarded(http::get(self, permit, url)).await
             }
             (Some(Health::Line(line)), _) => run(&["bash".into(), "-c".into(), line.clone()]).await,
@@ -283,7 +287,12 @@ impl Adapter {
 
     /// Holds work to the deadline, past which all its processes end, and says in a failure what the sandbox knows.
     async fn guarded<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-        if let Some(name) = self.manifest.secret_names().iter().find(|name| self.home.env.get(name).is_none()) {
+        if let Some(name) = self
+            .manifest
+            .secret_names()
+            .iter()
+            .find(|name| self.home.env.get(name).is_none() && !self.manifest.has_default(name))
+        {
             return Err(Failure::futile(format!(
                 "it needs the variable {name}, which is not set. The home's `env` file can set it."
             )));

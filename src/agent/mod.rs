@@ -7,6 +7,7 @@ pub mod hands;
 mod lua;
 pub mod map;
 mod model_loop;
+mod pack;
 mod prompt;
 mod request;
 mod verify;
@@ -144,6 +145,8 @@ impl Agent {
         let stopped = matches!(ending, Err(Halt::Stopped(_)));
         self.adapters.end().await.into_iter().try_for_each(|note| self.task.notice(note))?;
         self.task.finish(ending).await?;
+        // A failure leaves them proposed, which is safe.
+        let _ = crate::tools::memory::approve_if_verified(&self.task);
         if stopped { self.task.dir.borrow().remove(dir::STOP).map(drop) } else { Ok(()) }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::request::Setback;
-use super::{Agent, children, context, prompt, verify, watch};
+use super::{Agent, children, context, pack, prompt, verify, watch};
 use crate::model::ToolSpec;
 use crate::task::Task;
 use crate::task::conversation::{Call, Next};
@@ -18,7 +18,9 @@ const MOST_CALLS_AS_TEXT: u32 = 3;
 pub async fn run(agent: &Agent) -> Result<String, Halt> {
     let (task, tools) = (&agent.task, tools::offered(&agent.task));
     if task.state().system.is_none() {
-        task.record(Event::ContextOpened { system: prompt::system(task, &tools)? })?;
+        let pack = Box::pin(pack::choose(task)).await?;
+        let system = [vec![prompt::system(task, &tools)?], pack.lines].concat().join("\n");
+        task.record(Event::ContextOpened { system, pack: pack.cites })?;
     }
     let (mut calls_as_text, mut warned) = (0, false);
     loop {

@@ -8,9 +8,8 @@ use crate::model::ToolSpec;
 use crate::sandbox::Access;
 use crate::task::Task;
 use crate::text;
-use crate::tools::{capability, skill};
+use crate::tools::capability;
 
-const MOST_SKILLS: usize = 5;
 const MOST_RULES_BYTES: usize = 32_000;
 
 const WITH_TOOLS: &str = "You are eva, an agent working unattended. Do the task with the tools, check your work, then reply with the final answer alone. \
@@ -53,26 +52,28 @@ pub fn system(task: &Task, tools: &[ToolSpec]) -> Result<String> {
     lines.extend(
         settings.schemas().map(|schema| format!("Your answer must be JSON alone, fitting this schema: {schema}")),
     );
-    lines.extend(house_rules(task)?);
+    // The nearest comes last, and so has the last word.
+    let (workspace, user) = (&task.origin.workspace, &task.home.user);
+    let folders: Vec<_> = crate::sandbox::project::enclosing(workspace, user).collect();
+    let top = folders.iter().position(|folder| folder.join(".git").exists()).unwrap_or(0);
+    for folder in workspace.ancestors().take(top + 1).collect::<Vec<_>>().into_iter().rev() {
+        lines.extend(house_rules(task, &folder.join("AGENTS.md"))?);
+    }
     if tools.iter().any(|tool| tool.name == "use") {
-        let skills = skill::lines(task, &skill::racks(task), &task.origin.input, MOST_SKILLS);
-        let titles = ["Capabilities, for `use`:", "Skills that may bear on the task. `use` one before such work:"];
-        for (title, (found, problems)) in titles.into_iter().zip([capability::introduce(task), skills]) {
-            problems.into_iter().try_for_each(|problem| task.notice(problem))?;
-            lines.extend(found.first().map(|_| title.to_owned()).into_iter().chain(found));
-        }
+        let (found, problems) = capability::introduce(task);
+        problems.into_iter().try_for_each(|problem| task.notice(problem))?;
+        lines.extend(found.first().map(|_| "Capabilities, for `use`:".to_owned()).into_iter().chain(found));
     }
     Ok(lines.join("\n"))
 }
 
-/// The workspace's `AGENTS.md`, if the task could read it itself.
-fn house_rules(task: &Task) -> Result<Option<String>> {
-    let file = task.origin.workspace.join("AGENTS.md");
+/// An `AGENTS.md`, if the task could read it itself.
+fn house_rules(task: &Task, file: &std::path::Path) -> Result<Option<String>> {
     if !file.exists() || !task.gate.offers("read") {
         return Ok(None);
     }
-    let real = resolve(&file).path;
-    let rules = match real == file || task.gate.access(&real)? > Access::None {
+    let real = resolve(file).path;
+    let rules = match real == task.origin.workspace.join("AGENTS.md") || task.gate.access(&real)? > Access::None {
         true => open_file(&real).and_then(|opened| text::read(opened, text::SETTINGS_LIMIT)),
         false => Err(std::io::Error::other("it is a link to what this task may not read")),
     };
@@ -81,7 +82,7 @@ fn house_rules(task: &Task) -> Result<Option<String>> {
         Ok(rules) => {
             let rules = task.secrets.mask(rules.trim());
             let rules = text::clip(&rules, MOST_RULES_BYTES, "cut; read AGENTS.md for the rest");
-            Ok(Some(format!("Follow the workspace's AGENTS.md:\n<agents-md>\n{rules}\n</agents-md>")))
+            Ok(Some(format!("Follow {}:\n<agents-md>\n{rules}\n</agents-md>", file.display())))
         }
         Err(error) => task.notice(format!("AGENTS.md is left out: {error}")).map(|()| None),
     }

@@ -6,10 +6,12 @@ mod audit;
 mod dead_letters;
 mod emit;
 mod flags;
+mod knowledge;
 mod log;
 mod ls;
 mod map;
 mod mcp;
+mod memory;
 mod output;
 mod reflect;
 mod reply;
@@ -88,6 +90,10 @@ enum Command {
     Deny(approve::Arguments),
     /// List, check or import adapters
     Adapter(adapter::Arguments),
+    /// State, list, search or forget the facts of this project
+    Memory(memory::Arguments),
+    /// Index and search documents and code
+    Knowledge(knowledge::Arguments),
     /// List or search skills
     Skill(skill::Arguments),
     /// Let other agents hand tasks to eva
@@ -121,7 +127,7 @@ pub fn main() -> ExitCode {
     let outcome = match words.next().as_deref() {
         #[cfg(linux_sandbox)]
         Some("__warden") => return crate::sandbox::warden_main(),
-        Some("__convert") => return crate::tools::convert::convert_main(&words.next().unwrap_or_default()),
+        Some("__convert") => return crate::convert::convert_main(&words.next().unwrap_or_default()),
         Some("__task") => in_runtime(run::ordered()),
         _ => in_runtime(dispatch(Cli::parse())),
     };
@@ -163,8 +169,10 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Some(Command::Schedule(command)) => schedule::run(place.home()?, command).await,
         Some(Command::Service(command)) => service::run(place.home()?, command),
         Some(Command::Adapter(arguments)) => adapter::run(place.home()?, arguments).await,
-        Some(Command::Skill(arguments)) => skill::run(place.home()?, arguments),
+        Some(Command::Skill(arguments)) => skill::run(place.home()?, arguments).await,
         Some(Command::Mcp(command)) => Box::pin(mcp::run(place.home()?, command)).await,
+        Some(Command::Memory(arguments)) => memory::run(place.home()?, arguments).await,
+        Some(Command::Knowledge(arguments)) => knowledge::run(place.home()?, arguments).await,
         Some(Command::Ls(arguments)) => ls::run(place.home()?, arguments),
         Some(Command::Log(arguments)) => log::run(place.home()?, arguments),
         Some(Command::Approve(arguments)) => approve::run(place.home()?, arguments, true).await,

@@ -87,7 +87,12 @@ fn needed(home: &Home, arguments: &reflect::Arguments, mut paths: Vec<PathBuf>) 
     if launch.model.is_none() && (home.env.get("EVA_MODEL").is_some() || chosen.is_none()) {
         names.insert("EVA_MODEL".into());
     }
-    let models = chosen.iter().chain(&home.config.fallback).map(String::as_str).chain(of_schedules("model"));
+    let models = chosen
+        .iter()
+        .chain(&home.config.fallback)
+        .chain(&home.config.embedding_model)
+        .map(String::as_str)
+        .chain(of_schedules("model"));
     names.extend(models.flat_map(|id| catalog::variables(home, id)));
     let of_home =
         crate::reflect::letters::files_in(&home.path.join("policies")).map(|file| file.to_string_lossy().into_owned());

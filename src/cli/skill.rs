@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 use super::output;
 use crate::error::{At, Result};
 use crate::home::Home;
-use crate::memory::skills::{self, Rack};
+use crate::memory::rack::{self, Rack};
+use crate::memory::search::{Effort, Search};
+use crate::memory::skills;
 use crate::text::one_line;
 
 #[derive(clap::Args)]
@@ -28,12 +30,23 @@ enum Command {
     },
 }
 
-pub fn run(home: &Home, Arguments { command, json }: Arguments) -> Result<u8> {
+pub async fn run(home: &Home, Arguments { command, json }: Arguments) -> Result<u8> {
     let workspace = crate::folder::absolute(".".as_ref()).input_at(".")?;
-    let racks: Vec<_> = Rack::folders(home, &workspace).into_iter().filter_map(Rack::scan).collect();
+    let folders = Rack::folders(home, &workspace);
     let rows: Vec<_> = match command.unwrap_or(Command::List) {
         Command::Search { text } => {
-            skills::search(home, &racks, &text.join(" "), 10, &|_| true)?.0.iter().map(|skill| json!(skill)).collect()
+            let question = text.join(" ");
+            let search = Search::new(home, &question, Effort::Thorough);
+            let racks = folders
+                .into_iter()
+                .filter_map(|folder| Rack::open(&search, folder, &|_| true).transpose())
+                .collect::<Result<Vec<_>>>()?;
+            let found = rack::find(&search, &racks, 10, &|_| true).await?;
+            search.problems.take().into_iter().for_each(output::say);
+            found
+                .iter()
+                .map(|card| json!({"name": card.name, "description": card.description, "dir": card.dir}))
+                .collect()
         }
         Command::List => {
             let row = |(dir, skill): (std::path::PathBuf, Result<skills::Skill>)| match skill {
@@ -42,7 +55,7 @@ pub fn run(home: &Home, Arguments { command, json }: Arguments) -> Result<u8> {
                     json!({"name": dir.file_name().map(|name| name.to_string_lossy()), "dir": dir, "error": error.to_string()})
                 }
             };
-            racks.iter().flat_map(|rack| rack.all(&|_| true)).map(row).collect()
+            folders.iter().flat_map(|folder| skills::all_in(folder)).map(row).collect()
         }
     };
     let line = |row: &Value| {

@@ -147,18 +147,12 @@ impl Chain {
             || self.rules().all(|rules| rules.network.allow.iter().any(|host| host.lists(address, port)))
     }
 
-    /// The paths outside the workspace that the last link names and every link covers.
+    /// The paths outside the workspace that some link names and every link covers.
     pub fn listed_paths(&self, workspace: &Path) -> Vec<String> {
         let named = |rules: &Rules| [rules.files.read.clone(), rules.files.write.clone()].concat();
         let covered = |path: &PathBuf| self.rules().all(|rules| named(rules).iter().any(|root| path.starts_with(root)));
-        let paths = self
-            .rules()
-            .last()
-            .map(named)
-            .into_iter()
-            .flatten()
-            .filter(|path| !path.starts_with(workspace) && covered(path));
-        paths.map(|path| path.display().to_string()).collect()
+        let paths = self.rules().flat_map(named).filter(|path| !path.starts_with(workspace) && covered(path));
+        paths.map(|path| path.display().to_string()).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
 
     /// The hosts that every link lists.
@@ -168,6 +162,17 @@ impl Chain {
             .filter(|host| self.rules().all(|rules| rules.network.allow.iter().any(|other| other.includes(host))))
             .map(Into::into)
             .collect()
+    }
+
+    /// Whether it plainly has every host, capability and variable that `other` has.
+    pub fn reaches_all_of(&self, other: &Self) -> bool {
+        let lists = |ours: &Rules, theirs: &Rules| {
+            let listed = |name: &String| matches_any(&ours.tools.allow, name) || matches_any(&ours.tools.ask, name);
+            theirs.tools.allow.iter().chain(&theirs.tools.ask).all(|name| is_standard(name) || listed(name))
+                && theirs.env.pass.iter().all(|name| matches_any(&ours.env.pass, name))
+                && theirs.network.allow.iter().all(|host| ours.network.allow.iter().any(|own| own.includes(host)))
+        };
+        self.rules().all(|ours| other.rules().any(|theirs| lists(ours, theirs)))
     }
 
     pub fn passes(&self, variable: &str) -> bool {

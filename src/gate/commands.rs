@@ -1,6 +1,6 @@
 //! The gate's sandbox: started for the first command, and replaced when it is spent.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, OnceCell};
 use std::io;
 use std::rc::Rc;
 
@@ -17,7 +17,7 @@ pub(super) struct Commands {
     level: Cell<Option<Level>>,
     /// Whether a command could be writing the caller's files just now.
     may_forge: Cell<bool>,
-    denied: Rc<RefCell<Vec<String>>>,
+    trouble: Rc<super::proxy::Trouble>,
 }
 
 impl Gate {
@@ -59,7 +59,7 @@ impl Gate {
         let open = self.chain().judge_name("network") <= super::Verdict::Ask;
         let chain = if open { self.chain().clone() } else { super::Chain(vec![Default::default()]) };
         let adapter = self.place.adapter.as_ref().map(|adapter| adapter.name.clone());
-        let client = Rc::new(super::proxy::Client { chain, adapter, denied: self.commands.denied.clone() });
+        let client = Rc::new(super::proxy::Client { chain, adapter, trouble: self.commands.trouble.clone() });
         let entrance = self.proxy.entrance.clone();
         Rc::new(move |visitor| {
             let (client, entrance) = (client.clone(), entrance.clone());
@@ -67,9 +67,14 @@ impl Gate {
         })
     }
 
-    /// Names the hosts that the proxy has denied since the last time.
+    /// Names the hosts that the proxy has denied since the last time, or else a port that did not answer.
     pub fn denied_hosts(&self) -> Option<String> {
-        let hosts = Some(self.commands.denied.take()).filter(|hosts| !hosts.is_empty())?;
+        let (hosts, silent) = (self.commands.trouble.denied.take(), self.commands.trouble.silent.take());
+        if hosts.is_empty() {
+            return silent.first().map(|port| {
+                format!("nothing listened on this machine's 127.0.0.1:{port}, though a connection to it seems to open")
+            });
+        }
         let line = format!("`[network] allow = {}`", serde_json::Value::from(hosts.clone()));
         let cure = match &self.place.adapter {
             Some(_) => format!("Its manifest would need {line}"),

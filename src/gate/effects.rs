@@ -39,6 +39,11 @@ pub struct Emit;
 
 impl Effect for Emit {}
 
+/// A fact or a note that outlives the task.
+pub struct Remember;
+
+impl Effect for Remember {}
+
 /// A call of an adapter's capability, or the start of its server so as to describe it.
 pub struct Use {
     pub name: String,
@@ -51,6 +56,9 @@ impl Effect for Use {
     fn consult(&self, judges: &Chain) -> Result<bool, Refusal> {
         let adapter = self.name.split('.').next().unwrap_or_default();
         let needs = self.needs.iter().try_fold(false, |asks, name| Ok::<_, Refusal>(judges.consult(name)? || asks))?;
+        if !self.runs && judges.objects_to(&format!("{adapter}.")) && !judges.mentions(adapter) {
+            judges.consult(&format!("{adapter}.*"))?;
+        }
         Ok(if !self.runs && judges.mentions(adapter) { false } else { judges.consult(&self.name)? || needs })
     }
 }

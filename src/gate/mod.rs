@@ -27,12 +27,12 @@ use crate::home::config::Price;
 use crate::sandbox::{Access, Plan, View};
 pub use budget::{Allowance, Budget, Dollars, Exceeded, Usage};
 pub use chain::{Chain, Grant, Verdict, is_standard};
-pub use effects::{Effect, Emit, Internal, Reach, ReadFile, Run, Spawn, Use, WriteFile};
+pub use effects::{Effect, Emit, Internal, Reach, ReadFile, Remember, Run, Spawn, Use, WriteFile};
 pub use ledger::Ledger;
 pub use policy::{Files, Network, Policy};
 pub use proxy::Destination;
 pub use reach::{Place, view_from};
-pub use secrets::Secrets;
+pub use secrets::{Secrets, mask_secret_shapes, secret_shape};
 
 pub const CAPABILITIES: [&str; 4] = ["read", "write", "run", "network"];
 /// Each tool with its capabilities. Denying a capability closes every tool that has it.
@@ -127,8 +127,12 @@ impl Gate {
         own: Vec<PathBuf>,
         variables: BTreeMap<String, String>,
     ) -> Self {
+        let read_only = !self.access(&self.place.cwd).is_ok_and(|access| access == Access::Write);
         policy.rules.sandbox.level = Some(reach::level(&self.chain()));
-        let place = Place { adapter: Some(reach::Apart { name: name.into(), own, variables }), ..self.place.clone() };
+        let place = Place {
+            adapter: Some(reach::Apart { name: name.into(), own, variables, read_only }),
+            ..self.place.clone()
+        };
         let ledger = Ledger::new(&self.home, self.ledger.borrow().accounts.clone());
         Self {
             proxy: self.proxy.clone(),

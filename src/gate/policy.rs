@@ -38,6 +38,20 @@ pub struct Rules {
     pub env: Env,
     pub budget: Budget,
     pub sandbox: Sandbox,
+    #[serde(skip_serializing_if = "Memory::is_unset")]
+    pub memory: Memory,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Memory {
+    pub approve_verified: Option<bool>,
+}
+
+impl Memory {
+    fn is_unset(&self) -> bool {
+        self.approve_verified.is_none()
+    }
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -100,8 +114,14 @@ impl Policy {
         let Some(text) = text else { return self.absorb_built_in(name, &file) };
         let rules: Rules = toml::from_str(&text).input_at(&file)?;
         rules.check(home).input_at(&file)?;
-        if rules.sandbox.level == Some(Level::Off) && !resolve(&file).path.starts_with(resolve(&folder).path) {
-            let cause = format!("{}: only a policy in the home may turn the sandbox off", file.display());
+        let trusting = [
+            (rules.sandbox.level == Some(Level::Off), "turn the sandbox off"),
+            (rules.memory.approve_verified == Some(true), "approve facts"),
+        ];
+        if let Some((_, what)) =
+            trusting.iter().find(|(does, _)| *does && !resolve(&file).path.starts_with(resolve(&folder).path))
+        {
+            let cause = format!("{}: only a policy in the home may {what}", file.display());
             return Err(Error::usage(cause).hint(format!("move it to {}", folder.display())));
         }
         if self.sources.len() > 16 {
@@ -155,6 +175,7 @@ impl Rules {
         self.files.write.extend(more.files.write);
         self.network.allow.extend(more.network.allow);
         self.env.pass.extend(more.env.pass);
+        self.memory.approve_verified = more.memory.approve_verified.or(self.memory.approve_verified);
         self.budget = more.budget.or(self.budget);
         self.sandbox = Sandbox {
             level: more.sandbox.level.or(self.sandbox.level),
@@ -186,7 +207,14 @@ impl Files {
     /// Makes every path absolute.
     pub fn place(&mut self, workspace: &Path, home: &Home) {
         for path in self.read.iter_mut().chain(&mut self.write) {
-            *path = workspace.join(expand(path, &home.user)).components().collect();
+            // Paths are compared by their starts, so `..` must go.
+            *path = workspace.join(expand(path, &home.user)).components().fold(PathBuf::new(), |mut plain, part| {
+                match part {
+                    std::path::Component::ParentDir => drop(plain.pop()),
+                    part => plain.push(part),
+                }
+                plain
+            });
         }
     }
 

@@ -1,5 +1,7 @@
 //! The one route out of a sandbox: an HTTP proxy, and relays to the listed ports of this machine.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
@@ -38,8 +40,16 @@ pub struct Destination {
 pub(super) struct Client {
     pub chain: Chain,
     pub adapter: Option<String>,
-    /// What it was denied since anybody asked, as a policy would list it.
-    pub denied: Rc<std::cell::RefCell<Vec<String>>>,
+    pub trouble: Rc<Trouble>,
+}
+
+/// What has gone wrong since anybody asked.
+#[derive(Default)]
+pub(super) struct Trouble {
+    /// As a policy would list them.
+    pub denied: RefCell<Vec<String>>,
+    /// The listed ports of this machine on which nothing listens.
+    pub silent: RefCell<BTreeSet<u16>>,
 }
 
 /// A task's proxy serves its adapters too, each under its own rules.
@@ -80,8 +90,13 @@ impl Client {
         if port != PROXY_PORT {
             let mut addresses = vec![SocketAddr::from((Ipv4Addr::LOCALHOST, port)), (Ipv6Addr::LOCALHOST, port).into()];
             addresses.retain(|address| self.chain.allows_address(address.ip(), port));
-            if let Ok(mut server) = self.connect("127.0.0.1", port, Ok(Ok(addresses)), journal).await {
-                let _ = tokio::io::copy_bidirectional(&mut stream, &mut server).await;
+            match self.connect("127.0.0.1", port, Ok(Ok(addresses)), journal).await {
+                Ok(mut server) => drop(tokio::io::copy_bidirectional(&mut stream, &mut server).await),
+                // The command's connection has been accepted by now, and a reset is the nearest to a refusal.
+                Err(_) => {
+                    self.trouble.silent.borrow_mut().insert(port);
+                    let _ = rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO));
+                }
             }
             return;
         }
@@ -104,6 +119,8 @@ impl Client {
             }))
         });
         let mut server = hyper::server::conn::http1::Builder::new();
+        // An idle connection must not keep its place for ever.
+        server.half_close(true).timer(hyper_util::rt::TokioTimer::new()).header_read_timeout(TIME_TO_CONNECT);
         let _ = server.preserve_header_case(true).serve_connection(TokioIo::new(stream), service).with_upgrades().await;
         if let Some((upgrade, mut server)) = tunnel.take()
             && let Ok(stream) = upgrade.await
@@ -141,7 +158,7 @@ impl Client {
             .map_err(|error| failed(&error))?;
         let addresses = addresses.map_err(|refusal| {
             let entry = if matches!(port, 80 | 443) { host.into() } else { format!("{host}:{port}") };
-            let mut denied = self.denied.borrow_mut();
+            let mut denied = self.trouble.denied.borrow_mut();
             if !denied.contains(&entry) && denied.len() < 10 {
                 denied.push(entry);
             }

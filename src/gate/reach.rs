@@ -38,6 +38,8 @@ pub struct Apart {
     pub name: String,
     pub own: Vec<PathBuf>,
     pub variables: BTreeMap<String, String>,
+    /// Whether the task cannot write its workspace, so that its adapters cannot either.
+    pub read_only: bool,
 }
 
 pub fn level(chain: &Chain) -> Level {
@@ -79,6 +81,12 @@ pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
     let global = Named::global(home);
     let mut view = granted(chain, place, repository.as_ref(), &global, home);
     close_evas_own(&mut view, chain, place, home);
+    if place.adapter.as_ref().is_some_and(|adapter| adapter.read_only) {
+        [&place.workspace]
+            .into_iter()
+            .chain(repository.iter().map(|repository| &repository.common))
+            .for_each(|path| view.cap(path, Access::Read));
+    }
     view.set(scratch, Access::Write);
 
     let sources = chain.0.iter().flat_map(|policy| policy.sources.clone());

@@ -29,14 +29,21 @@ impl Secrets {
     pub fn declared(env: &Env, names: &[String]) -> Self {
         let spellings = |value: &str| {
             let json = Value::from(value).to_string();
-            [
+            // Servers quote the parts of an address by themselves.
+            let parts = value
+                .split(['/', '?', '&', '=', '#'])
+                .skip(3)
+                .filter(|part| value.contains("://") && part.len() >= 12)
+                .map(String::from);
+            let whole = [
                 value.into(),
                 json[1..json.len() - 1].to_owned(),
                 url::form_urlencoded::byte_serialize(value.as_bytes()).collect(),
-            ]
+            ];
+            whole.into_iter().chain(parts).collect::<Vec<_>>()
         };
         let found = names.iter().filter_map(|name| Some((&**name, env.get(name).filter(|value| value.len() >= 4)?)));
-        Self::of(found.flat_map(|(name, value)| spellings(value).map(|spelling| (name, spelling))))
+        Self::of(found.flat_map(|(name, value)| spellings(value).into_iter().map(move |spelling| (name, spelling))))
     }
 
     fn of<'a>(found: impl Iterator<Item = (&'a str, impl AsRef<str>)>) -> Self {
@@ -78,5 +85,116 @@ impl Secrets {
     /// A mask that is in the text, and so stands where a real value was.
     pub fn mask_in(&self, text: &str) -> Option<&str> {
         self.0.iter().map(|(_, mask)| mask.as_str()).find(|mask| text.contains(mask))
+    }
+}
+
+/// How the keys of well-known services start, and the fewest characters that follow.
+const KEY_STARTS: [(&str, usize); 17] = [
+    ("ghp_", 20),
+    ("gho_", 20),
+    ("ghs_", 20),
+    ("ghu_", 20),
+    ("github_pat_", 20),
+    ("glpat-", 16),
+    ("sk-", 16),
+    ("sk_live_", 10),
+    ("rk_live_", 10),
+    ("xoxb-", 10),
+    ("xoxp-", 10),
+    ("AKIA", 16),
+    ("ASIA", 16),
+    ("AIza", 30),
+    ("hf_", 30),
+    ("npm_", 30),
+    ("eyJ", 30),
+];
+const SECRET_NAMES: [&str; 9] =
+    ["password", "passwd", "passphrase", "secret", "token", "apikey", "key", "bearer", "密码"];
+
+/// Where a text has what looks like a secret that eva does not know: a key of a well-known form, a password in
+/// an address, or a jumble that follows a word such as `token`. It takes no regex, which is slow to build.
+pub fn secret_shape(text: &str) -> Option<std::ops::Range<usize>> {
+    let place = |part: &str| {
+        let start = part.as_ptr().addr() - text.as_ptr().addr();
+        start..start + part.len()
+    };
+    if let Some(at) = text.find("PRIVATE KEY-----").filter(|at| text[..*at].contains("-----BEGIN")) {
+        return Some(at..text.len());
+    }
+    let in_address = text.split("://").skip(1).find_map(|rest| {
+        let (_, password) =
+            rest.split(|c: char| c == '/' || c.is_whitespace()).next()?.rsplit_once('@')?.0.split_once(':')?;
+        Some(password).filter(|password| password.len() >= 3 && !password.starts_with(['$', '<', '[', '{']))
+    });
+    let webhook = ["hooks.slack.com/services/", "/open-apis/bot/v2/hook/"]
+        .iter()
+        .find_map(|start| text.split_once(start)?.1.split_whitespace().next());
+    let words = text.split(|c: char| c.is_whitespace() || "=:\"'`,;()：是".contains(c)).filter(|word| !word.is_empty());
+    let mut since_name = None::<(bool, usize)>;
+    let is_secret = |word: &&str| {
+        let word = word.trim_end_matches(['.', '。']);
+        let is_key = |(start, least): &(&str, usize)| {
+            word.strip_prefix(start).is_some_and(|rest| {
+                rest.len() >= *least && rest.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
+            })
+        };
+        let is_jumble = word.is_ascii()
+            && word.contains(char::is_numeric)
+            && word.contains(char::is_alphabetic)
+            && !word.starts_with(['/', '~', '.', '$', '<']);
+        let follows = since_name.is_some_and(|(is_password, gap)| {
+            is_jumble && if is_password { gap <= 1 && word.len() >= 6 } else { gap <= 1 && word.len() >= 16 }
+        });
+        let lower = word.to_lowercase();
+        since_name = match SECRET_NAMES.iter().position(|name| lower.ends_with(name)) {
+            Some(at) => Some((at < 3 || at == SECRET_NAMES.len() - 1, 0)),
+            None => since_name.map(|(is_password, gap)| (is_password, gap + 1)),
+        };
+        follows || KEY_STARTS.iter().any(is_key)
+    };
+    in_address.or(webhook.filter(|rest| rest.len() >= 20)).or(words.into_iter().find(is_secret)).map(place)
+}
+
+pub fn mask_secret_shapes(text: &str) -> Cow<'_, str> {
+    let mut masked = Cow::from(text);
+    for _ in 0..100 {
+        let Some(place) = secret_shape(&masked) else { break };
+        masked.to_mut().replace_range(place, "[masked]");
+    }
+    masked
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_are_told_from_talk_of_them() {
+        let key = |start: &str| format!("It is {start}{}.", "A1B2".repeat(9));
+        let secrets = [
+            key("ghp_"),
+            key("sk-ant-"),
+            key("AKIA"),
+            key("API_TOKEN="),
+            "The password is hunter22".into(),
+            "postgres://app:s3cret@db/x".into(),
+            "数据库密码是abc12345".into(),
+        ];
+        for text in secrets.into_iter().chain([format!("-----BEGIN RSA {} KEY-----\nMIIE", "PRIVATE")]) {
+            assert!(
+                mask_secret_shapes(&text).contains("[masked]") && secret_shape(&mask_secret_shapes(&text)).is_none(),
+                "{text}"
+            );
+        }
+        let talk = [
+            "The password is in 1Password.",
+            "The token is in $GH_TOKEN2 or ~/.token2",
+            "Rotate the key every 90 days",
+            "https://host:8080/a@b",
+            "task-1234567890123456789",
+        ];
+        for text in talk {
+            assert_eq!(secret_shape(text), None, "{text}");
+        }
     }
 }

@@ -16,6 +16,8 @@ use crate::units::Span;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub model: Option<String>,
+    /// Joins the search by words with one by vectors.
+    pub embedding_model: Option<String>,
     pub fallback: Vec<String>,
     pub stall_timeout: Span,
     pub max_agents: NonZeroU64,
@@ -32,6 +34,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             model: None,
+            embedding_model: None,
             fallback: Vec::new(),
             stall_timeout: Span(Duration::from_secs(120)),
             max_agents: const { NonZeroU64::new(16).unwrap() },

@@ -41,8 +41,10 @@ impl Env {
                 expanded.extend([plain, "${", spared, "}"]);
                 continue;
             }
-            let value =
-                name.map(|name| self.get(name).ok_or(format!("{name} is not set; the home's `env` file can set it")));
+            let value = name.map(|name| match name.split_once(":-") {
+                Some((name, default)) => Ok(self.get(name).unwrap_or(default)),
+                None => self.get(name).ok_or(format!("{name} is not set; the home's `env` file can set it")),
+            });
             expanded.extend([plain, value.transpose()?.unwrap_or_default()]);
         }
         Ok(expanded)
@@ -50,7 +52,7 @@ impl Env {
 
     /// The variables that `expand` would need.
     pub fn named_in(text: &str) -> impl Iterator<Item = &str> {
-        pieces(text).filter_map(|(_, name)| name)
+        pieces(text).filter_map(|(_, name)| name).map(|name| name.split(":-").next().unwrap_or(name))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {

@@ -45,6 +45,10 @@ impl Home {
         self.path.join("journal/home.jsonl")
     }
 
+    pub fn memory_journal(&self) -> PathBuf {
+        self.path.join("journal/memory.jsonl")
+    }
+
     /// What a trigger remembers.
     pub fn trigger_journal(&self, id: &str) -> PathBuf {
         self.path.join(format!("triggers/{id}.jsonl"))

@@ -55,6 +55,7 @@ pub fn verify(home: &Home, mut earlier_head: Option<&str>) -> Result<Audit> {
     }
     let books = home.path.join("triggers").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     let books = books.filter(|path| path.extension().is_some_and(|ending| ending == "jsonl"));
+    let books = books.chain(Some(home.memory_journal()).filter(|journal| journal.exists()));
     audit.problems.extend(books.filter_map(|path| Some(verify_task(&path, None).err()?.to_string())));
     audit.tasks = heads.len();
     let failures = heads.into_iter().filter_map(|(id, head)| verify_task(&home.task_journal(&id), head).err());

@@ -21,7 +21,16 @@ const SCHEMA: &str = "
         PRIMARY KEY (shelf, name)) WITHOUT ROWID;
     CREATE TABLE entries (id INTEGER PRIMARY KEY, source TEXT NOT NULL, line INTEGER NOT NULL, title TEXT NOT NULL, text TEXT NOT NULL);
     CREATE VIRTUAL TABLE words USING fts5(title, text, content='', contentless_delete=1, tokenize='porter unicode61 remove_diacritics 2');
+    CREATE TABLE vectors (id INTEGER PRIMARY KEY, model TEXT NOT NULL, numbers BLOB NOT NULL);
+    CREATE TABLE facts (id TEXT NOT NULL UNIQUE, shelf INTEGER, state TEXT, pinned INTEGER, expires TEXT, normal TEXT, subject TEXT, text TEXT, json TEXT);
+    CREATE INDEX same_facts ON facts (shelf, normal);
+    CREATE INDEX alike_facts ON facts (shelf, subject);
+    CREATE INDEX pinned_facts ON facts (shelf) WHERE pinned;
+    CREATE INDEX proposed_facts ON facts (id) WHERE state = 'proposed';
+    CREATE INDEX expiring_facts ON facts (expires) WHERE state = 'active' AND expires IS NOT NULL;
+    CREATE TABLE conflicts (one TEXT, other TEXT, PRIMARY KEY (one, other)) WITHOUT ROWID;
 ";
+const EMBEDDED: &str = "ltrim(title || char(10) || text, char(10))";
 /// Scoring takes time for each entry, so a search scores about this many at most: those with its rarer words.
 const MOST_SCORED: i64 = 1500;
 
@@ -44,12 +53,25 @@ pub struct Entry {
 
 #[derive(Debug)]
 pub struct Hit {
+    pub shelf: Shelf,
     pub entry: Entry,
     /// Higher is better.
     pub score: f64,
+    /// The cosine of its vector and the question's, or 0 without them.
+    pub likeness: f64,
+}
+
+impl rusqlite::ToSql for Shelf {
+    fn to_sql(&self, to: rusqlite::types::Assign) -> rusqlite::Result<()> {
+        self.0.to_sql(to)
+    }
 }
 
 impl Shelf {
+    pub(super) fn of(entry: i64) -> Self {
+        Self(entry >> 32)
+    }
+
     fn range(self) -> (i64, i64) {
         (self.0 << 32, (self.0 << 32) + i64::from(u32::MAX))
     }
@@ -83,19 +105,19 @@ impl Index {
 
     /// The stamp of each source on a shelf.
     pub fn stamps(&self, shelf: Shelf) -> Result<HashMap<String, String>> {
-        let mut query = self.connection.prepare_cached("SELECT name, stamp FROM sources WHERE shelf = ?")?;
-        Ok(query.query_map([shelf.0], |row| row.try_into())?.collect::<Result<_, _>>()?)
+        let mut stamps = HashMap::new();
+        self.each_stamp(shelf, |source, stamp| drop(stamps.insert(source.into(), stamp.into()))).map(|()| stamps)
     }
 
-    fn entry(&self, id: i64) -> Result<Option<Entry>> {
+    pub(super) fn entry(&self, id: i64) -> Result<Option<Entry>> {
         let mut query = self.connection.prepare_cached("SELECT source, line, title, text FROM entries WHERE id = ?")?;
         let read =
             |row: &rusqlite::Row| row.try_into().map(|(source, line, title, text)| Entry { source, line, title, text });
         Ok(query.query_row([id], read).optional()?)
     }
 
-    /// The entries that best answer a plain question, by its words.
-    pub fn search(&self, shelf: Shelf, question: &str, most: usize) -> Result<Vec<Hit>> {
+    /// The entries that best fit a question's terms, with their scores.
+    pub(super) fn by_words(&self, shelf: Shelf, terms: &[String], most: usize) -> Result<Vec<(i64, f64)>> {
         let (first, last) = shelf.range();
         let within = "FROM words WHERE words MATCH ?1 AND rowid BETWEEN ?2 AND ?3";
         let mut count =
@@ -103,7 +125,7 @@ impl Index {
         let counted = |term: String| {
             Ok((count.query_row(params![term, first, last, MOST_SCORED + 1], |row| row.get::<_, i64>(0))?, term))
         };
-        let mut terms = words::terms(question).into_iter().map(counted).collect::<Result<Vec<_>>>()?;
+        let mut terms = terms.iter().cloned().map(counted).collect::<Result<Vec<_>>>()?;
         terms.retain(|(count, _)| *count > 0);
         terms.sort();
         let mut sum = 0;
@@ -120,18 +142,89 @@ impl Index {
         let mut best = self
             .connection
             .prepare_cached(&format!("SELECT * FROM ({scored}) ORDER BY score DESC, rowid DESC LIMIT ?5"))?;
-        let mut hits = Vec::new();
         for query in queries {
-            let found = best
-                .query_map(params![query, first, last, MOST_SCORED, most as i64], |row| <(i64, f64)>::try_from(row))?;
-            for (id, score) in found.collect::<Result<Vec<_>, _>>()? {
-                hits.extend(self.entry(id)?.map(|entry| Hit { entry, score }));
-            }
-            if !hits.is_empty() {
-                break;
+            let found = best.query_map(params![query, first, last, MOST_SCORED, most as i64], |row| row.try_into())?;
+            if let found @ [_, ..] = &found.collect::<Result<Vec<_>, _>>()?[..] {
+                return Ok(found.into());
             }
         }
-        Ok(hits)
+        Ok(Vec::new())
+    }
+
+    /// Every entry that has a vector, with how alike it is to this one.
+    pub(super) fn by_vector(&self, shelf: Shelf, model: &str, vector: &[i8]) -> Result<Vec<(i64, f64)>> {
+        let (first, last) = shelf.range();
+        let mut query =
+            self.connection.prepare_cached("SELECT id, numbers FROM vectors WHERE id BETWEEN ? AND ? AND model = ?")?;
+        let length = f64::from(vector.iter().map(|number| i32::from(*number).pow(2)).sum::<i32>()).sqrt();
+        let likeness = |row: &rusqlite::Row| {
+            let pairs = row
+                .get_ref(1)?
+                .as_blob()?
+                .iter()
+                .zip(vector)
+                .map(|(theirs, ours)| (i32::from(theirs.cast_signed()), i32::from(*ours)));
+            let (product, square) = pairs
+                .fold((0, 0), |(product, square), (theirs, ours)| (product + theirs * ours, square + theirs * theirs));
+            Ok((row.get(0)?, f64::from(product) / (length * f64::from(square).sqrt()).max(1.0)))
+        };
+        Ok(query.query_map(params![first, last, model], likeness)?.collect::<Result<_, _>>()?)
+    }
+
+    /// The texts of the newest entries before this one that have no vector from this model.
+    pub(super) fn without_vector(
+        &self,
+        shelf: Shelf,
+        model: &str,
+        before: i64,
+        most: usize,
+    ) -> Result<Vec<(i64, String)>> {
+        let lacks = "NOT EXISTS (SELECT 1 FROM vectors WHERE vectors.id = entries.id AND model = ?)";
+        let query =
+            format!("SELECT id, {EMBEDDED} FROM entries WHERE id BETWEEN ? AND ? AND {lacks} ORDER BY id DESC LIMIT ?");
+        let ((first, last), mut query) = (shelf.range(), self.connection.prepare_cached(&query)?);
+        Ok(query
+            .query_map(params![first, last.min(before - 1), model, most as i64], |row| row.try_into())?
+            .collect::<Result<_, _>>()?)
+    }
+
+    pub fn has_entries(&self, shelf: Shelf) -> bool {
+        self.connection.query_row("SELECT 1 FROM entries WHERE id BETWEEN ? AND ?", shelf.range(), |_| Ok(())).is_ok()
+    }
+
+    pub fn has_more_sources(&self, shelf: Shelf, than: usize) -> Result<bool> {
+        Ok(self
+            .connection
+            .prepare_cached("SELECT 1 FROM sources WHERE shelf = ? LIMIT 1 OFFSET ?")?
+            .exists(params![shelf, than as i64])?)
+    }
+
+    /// Its sources that have entries, and those entries.
+    pub fn size(&self, shelf: Shelf) -> Result<(i64, i64)> {
+        let count = "SELECT count(*), coalesce(sum(count), 0) FROM sources WHERE shelf = ? AND count > 0";
+        Ok(self.connection.query_row(count, [shelf], |row| row.try_into())?)
+    }
+
+    /// Those whose names start so.
+    pub fn shelves_from(&self, start: &str) -> Result<Vec<(Shelf, String)>> {
+        let mut query = self.connection.prepare_cached(
+            "SELECT id, name FROM shelves WHERE name >= ?1 AND name < ?1 || char(1114111) ORDER BY name",
+        )?;
+        Ok(query.query_map([start], |row| Ok((Shelf(row.get(0)?), row.get(1)?)))?.collect::<Result<_, _>>()?)
+    }
+
+    pub fn stamp(&self, shelf: Shelf, source: &str) -> Result<Option<String>> {
+        let mut query = self.connection.prepare_cached("SELECT stamp FROM sources WHERE shelf = ? AND name = ?")?;
+        Ok(query.query_row(params![shelf, source], |row| row.get(0)).optional()?)
+    }
+
+    pub fn each_stamp(&self, shelf: Shelf, mut visit: impl FnMut(&str, &str)) -> Result<()> {
+        let mut query = self.connection.prepare_cached("SELECT name, stamp FROM sources WHERE shelf = ?")?;
+        let visited = query.query_map([shelf], |row| {
+            visit(row.get_ref(0)?.as_str()?, row.get_ref(1)?.as_str()?);
+            Ok(())
+        })?;
+        Ok(visited.collect::<Result<_, _>>()?)
     }
 }
 
@@ -153,6 +246,32 @@ impl Writing<'_> {
         Ok(Shelf(self.connection.prepare_cached(upsert)?.query_row([name, stamp], |row| row.get(0))?))
     }
 
+    pub fn shelf_or_new(&self, name: &str) -> Result<Shelf> {
+        self.shelf(name)?.map_or_else(|| self.stamp_shelf(name, ""), |(shelf, _)| Ok(shelf))
+    }
+
+    pub fn remove_shelf(&self, name: &str) -> Result<()> {
+        let Some((shelf, _)) = self.shelf(name)? else { return Ok(()) };
+        self.stamps(shelf)?.keys().try_for_each(|source| self.remove(shelf, source))?;
+        Ok(self.connection.execute("DELETE FROM shelves WHERE id = ?", [shelf]).map(drop)?)
+    }
+
+    pub fn clear(&self) -> Result<()> {
+        let tables = ["shelves", "sources", "entries", "vectors", "facts", "conflicts"]
+            .map(|table| format!("DELETE FROM {table};"));
+        Ok(self
+            .connection
+            .execute_batch(&format!("{} INSERT INTO words (words) VALUES ('delete-all')", tables.concat()))?)
+    }
+
+    /// The entry may have been replaced while its vector was on its way.
+    pub(super) fn put_vector(&self, (id, text): &(i64, String), model: &str, vector: &[i8]) -> Result<()> {
+        let put =
+            format!("INSERT OR REPLACE INTO vectors SELECT id, ?, ? FROM entries WHERE id = ? AND {EMBEDDED} = ?");
+        let numbers: Vec<_> = vector.iter().map(|number| number.cast_unsigned()).collect();
+        Ok(self.connection.prepare_cached(&put)?.execute(params![model, numbers, id, text]).map(drop)?)
+    }
+
     pub fn remove(&self, shelf: Shelf, source: &str) -> Result<()> {
         let mut take = self
             .connection
@@ -160,7 +279,11 @@ impl Writing<'_> {
         let (first, count): (i64, i64) =
             take.query_row(params![shelf.0, source], |row| row.try_into()).optional()?.unwrap_or_default();
         for id in first..first + count {
-            for statement in ["DELETE FROM entries WHERE id = ?", "DELETE FROM words WHERE rowid = ?"] {
+            for statement in [
+                "DELETE FROM entries WHERE id = ?",
+                "DELETE FROM vectors WHERE id = ?",
+                "DELETE FROM words WHERE rowid = ?",
+            ] {
                 self.connection.prepare_cached(statement)?.execute([id])?;
             }
         }
@@ -181,7 +304,7 @@ impl Writing<'_> {
                 .execute(params![id, source, line, title, text])?;
             let mut index =
                 self.connection.prepare_cached("INSERT INTO words (rowid, title, text) VALUES (?, ?, ?)")?;
-            index.execute(params![id, words::spaced(title), words::spaced(text)])?;
+            index.execute(params![id, words::spaced(&words::unfolded(title)), words::spaced(text)])?;
         }
         Ok(())
     }

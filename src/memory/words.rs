@@ -9,7 +9,14 @@ const COMMON: &str = " a about all also am an and any are as at be been but by c
     have he her his how i if in into is it its just me my no not of on or our please s she should so some t than that the \
     their them then there these they this those to us was we were what when where which who why will with would you your ";
 
-fn is_unspaced(c: char) -> bool {
+pub fn is_common(word: &str) -> bool {
+    word.len() <= 6
+        && COMMON
+            .match_indices(word)
+            .any(|(at, _)| COMMON[..at].ends_with(' ') && COMMON[at + word.len()..].starts_with(' '))
+}
+
+pub fn is_unspaced(c: char) -> bool {
     matches!(c, '\u{3040}'..='\u{30ff}' | '\u{3400}'..='\u{9fff}' | '\u{ac00}'..='\u{d7af}' | '\u{f900}'..='\u{faff}' | '\u{20000}'..='\u{2fa1f}')
 }
 
@@ -41,7 +48,7 @@ pub fn terms(question: &str) -> Vec<String> {
         for part in spaced.split_whitespace() {
             let (unspaced, alone) = (part.starts_with(is_unspaced), part.chars().count() == 1);
             let term = format!("\"{part}\"{}", if unspaced && alone { "*" } else { "" });
-            if !((unspaced && alone && after_pair) || COMMON.contains(&format!(" {part} ")) || terms.contains(&term)) {
+            if !((unspaced && alone && after_pair) || is_common(part) || terms.contains(&term)) {
                 terms.push(term);
             }
             after_pair = unspaced && !alone;
@@ -49,6 +56,37 @@ pub fn terms(question: &str) -> Vec<String> {
     }
     terms.truncate(MOST_TERMS);
     terms
+}
+
+/// What to look for in lower-case words that have a space on either side, where there is no index to stem them.
+pub fn rough_stem(term: &str) -> String {
+    let word = term.trim_matches(['"', '*']);
+    let stem = ["ing", "ies", "es", "ed", "s", "e", "y"]
+        .iter()
+        .find_map(|ending| word.strip_suffix(ending).filter(|stem| stem.len() >= 3));
+    match stem.unwrap_or(word) {
+        stem if stem.starts_with(is_unspaced) => stem.into(),
+        stem if word.len() < 3 || stem.ends_with(|c: char| c.is_ascii_digit()) => format!(" {stem} "),
+        stem => format!(" {stem}"),
+    }
+}
+
+/// About how many of a question's terms a text has.
+pub fn shared(terms: &[String], text: &str) -> usize {
+    let words = format!(" {} ", text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), " "));
+    terms.iter().filter(|term| words.contains(&rough_stem(term))).count()
+}
+
+/// A title with the words of its names too, as `parseInvoice` has two.
+pub fn unfolded(title: &str) -> Cow<'_, str> {
+    let humps = title
+        .as_bytes()
+        .windows(2)
+        .enumerate()
+        .filter(|(_, pair)| pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase());
+    let mut apart = title.to_owned();
+    humps.rev().for_each(|(at, _)| apart.insert(at + 1, ' '));
+    if apart == title { title.into() } else { format!("{title} {apart}").into() }
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 pub mod catalog;
 mod chat;
+pub mod embed;
 mod fault;
 pub mod http;
 mod messages;

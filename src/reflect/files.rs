@@ -192,6 +192,9 @@ impl Watch {
     fn unqueue(&self, path: &Path) -> Option<Pending> {
         let (path, pending) = self.pending.borrow_mut().remove_entry(path)?;
         self.by_time.borrow_mut().remove(&(pending.due, path));
+        if self.by_time.borrow().is_empty() {
+            self.pending.borrow_mut().shrink_to(16);
+        }
         Some(pending)
     }
 

@@ -167,12 +167,14 @@ impl Guest {
         Ok(returned)
     }
 
-    pub fn has_hands(&self) -> bool {
-        self.hands.is_some()
-    }
-
     /// Ends the sandbox of its commands, and with `for_good` the task in which it makes its calls.
     pub async fn rest(&mut self, for_good: bool) -> Result<()> {
+        self.engine
+            .try_lock()
+            .iter()
+            .filter(|_| self.version.schedule.is_none())
+            .flat_map(|slot| &**slot)
+            .for_each(|(machine, _)| machine.tidy());
         match self.hands.take_if(|hands| for_good || hands.task.state().seq > MOST_RECORDS) {
             Some(hands) => hands.finish().await,
             None => match &self.hands {
@@ -198,6 +200,9 @@ impl Host<'_> {
         Ok(Ok(match (name, &arguments[..]) {
             ("call", [Value::String(tool), ..]) if ["ask", "spawn", "emit"].contains(&&**tool) => {
                 return Ok(Err(format!("denied: a trigger cannot call `{tool}`; it returns a task, or uses eva.emit")));
+            }
+            ("call", [_, arguments]) if arguments["action"] == "remember" && shared.options.aim == Aim::Trial => {
+                "".into()
             }
             ("call", [Value::String(tool)]) => return self.call(tool, json!({})).await,
             ("call", [Value::String(tool), arguments @ Value::Object(_)]) => {

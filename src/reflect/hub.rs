@@ -149,12 +149,13 @@ struct Pulse {
     scanned: Duration,
     /// The wall clock less the steady one.
     offset: f64,
+    worked: bool,
 }
 
 impl Pulse {
     fn new(clock: &Clock) -> Self {
         let now = clock.steady();
-        Self { beat_at: now + HEARTBEAT, scanned: now, offset: clock.wall() - now.as_secs_f64() }
+        Self { beat_at: now + HEARTBEAT, scanned: now, worked: true, offset: clock.wall() - now.as_secs_f64() }
     }
 }
 
@@ -196,8 +197,12 @@ impl Hub {
                 shared.watcher.doubt();
             }
             shared.queue.closed.get().then(|| shared.spend(Default::default()));
+            let worked = shared.worked.take();
+            if pulse.worked && !worked {
+                crate::sandbox::system::return_free_memory();
+            }
             let offset = if jumped { fresh.offset } else { pulse.offset };
-            *pulse = Pulse { scanned: if scan { now } else { pulse.scanned }, offset, ..fresh };
+            *pulse = Pulse { scanned: if scan { now } else { pulse.scanned }, offset, worked, ..fresh };
         }
         if shared.look_at.get().is_some_and(|time| time <= now) && shared.options.aim == Aim::Watch {
             self.look(false)?;

@@ -113,6 +113,8 @@ struct Shared {
     /// Rings when the queue closes.
     closing: Notify,
     ending: Cell<bool>,
+    /// Whether a script has been called since the hub last looked.
+    worked: Cell<bool>,
     /// The exit code, if the process ends because no trigger is left.
     code: Cell<u8>,
 }
@@ -125,7 +127,7 @@ impl Shared {
         let loaded_from = Some(options.paths.clone()).filter(|paths| !paths.is_empty()).unwrap_or_else(own);
         let secrets = Secrets::new(&home.env, &crate::model::catalog::key_variables(&home), |_| false);
         let (watcher, queue) = (watcher::Watcher::start(), queue::Queue::new(home.config.max_agents.get()));
-        let (activity, scheduler, scan_cost, bell, look_at, closing, ending, code) = Default::default();
+        let (activity, scheduler, scan_cost, bell, look_at, closing, ending, worked, code) = Default::default();
         Rc::new(Self {
             home,
             options,
@@ -143,6 +145,7 @@ impl Shared {
             look_at,
             closing,
             ending,
+            worked,
             code,
         })
     }

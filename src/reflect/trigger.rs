@@ -24,7 +24,7 @@ use crate::task::settings::{Launch, Triggered};
 
 /// With this many tasks under way, further events stay where they are.
 const MOST_UNDER_WAY: usize = 1000;
-/// How long a sandbox waits for another command.
+/// How long after a callback its sandbox is ended and its garbage freed.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub enum Signal {
@@ -483,7 +483,8 @@ impl Trigger {
         self.handle.in_script.set(true);
         let returned = guest.call(&self.shared, by, *callback, argument).await;
         self.handle.in_script.set(false);
-        self.rest_at = guest.has_hands().then(|| self.shared.clock.steady() + LINGER);
+        self.rest_at = Some(self.shared.clock.steady() + LINGER);
+        self.shared.worked.set(true);
         match (returned, number) {
             (Ok(returned), _) => self.returned(number, &item, returned),
             // What a stop has cut short is tried again at the next start.

@@ -141,3 +141,12 @@ pub fn proxy_variables(whole_loopback: bool) -> impl Iterator<Item = (String, St
         variables.into_iter().flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.into(), value)]);
     both_cases.chain([("NODE_USE_ENV_PROXY".into(), "1".into())])
 }
+
+/// glibc keeps what a burst of work has freed, and a process that runs for months should not.
+pub fn return_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

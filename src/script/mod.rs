@@ -68,6 +68,10 @@ impl Machine {
             let lua = guest.boot(&script, setup);
             for (function, argument) in called {
                 let function: String = function;
+                if function.is_empty() {
+                    lua.iter().for_each(|lua| drop(lua.gc_collect()));
+                    continue;
+                }
                 let returned = lua.as_ref().map_err(Clone::clone).and_then(|lua| invoke(lua, &function, &argument));
                 let _ = step.send(Step::Returns(returned.map_err(|error| describe(error, setup.memory))));
             }
@@ -78,6 +82,11 @@ impl Machine {
     /// Whether it ran out of time, after which it can answer no call.
     pub fn is_spent(&self) -> bool {
         self.abandoned.load(Ordering::Relaxed) || self.steps.is_closed()
+    }
+
+    /// Frees its garbage, which otherwise waits for further calls.
+    pub fn tidy(&self) {
+        let _ = self.calls.send(Default::default());
     }
 
     /// Calls a global function, serving what it asks for. An `Err` from the host ends the call for good.

@@ -42,6 +42,7 @@ pub fn lines(event: &Event, verbose: bool) -> Option<String> {
         Event::ChildRefused { dir, error } => {
             format!("  {} did not start: {}", dir.file_name()?.display(), one_line(error, BRIEF))
         }
+        Event::Remembered { id, proposed: true } => format!("  proposed; `eva approve {id}` makes it a fact"),
         Event::CheckRequested { command } => format!("- check: {}", one_line(command, BRIEF)),
         Event::Verified { passed: true, evidence } if !evidence.is_empty() => "  the checks passed".into(),
         Event::ApprovalRequested { subject, .. } => {

@@ -86,7 +86,16 @@ pub enum Event {
     ApprovalDecided { id: String, approved: bool },
 
     #[serde(rename = "/context/opened")]
-    ContextOpened { system: String },
+    ContextOpened {
+        system: String,
+        /// The facts, passages and skills of the context pack.
+        #[serde(default)]
+        pack: Vec<String>,
+    },
+    #[serde(rename = "/memory/remembered")]
+    Remembered { id: String, proposed: bool },
+    #[serde(rename = "/memory/embedding")]
+    EmbeddingRequested { model: String, texts: usize },
     #[serde(rename = "/context/noted")]
     Noted { text: String },
     #[serde(rename = "/context/rewritten")]

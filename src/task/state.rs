@@ -100,6 +100,8 @@ pub struct State {
     /// Messages that came while the model was replying, or that a Lua agent's next prompt gets.
     pub unheard: Vec<Text>,
     pub notes: Vec<String>,
+    /// The facts that it has stated, each with whether it was only proposed.
+    pub remembered: Vec<(String, bool)>,
     /// What the caller has answered to questions.
     answers: Vec<String>,
     /// The tokens and the bytes of the last turn's request, from which the next one is estimated.
@@ -250,7 +252,8 @@ impl State {
             }
             Event::ApprovalRequested { id, subject } => self.approval = Some(Approval { id, subject, approved: None }),
             Event::ApprovalDecided { id, approved } => self.decide(&id, approved),
-            Event::ContextOpened { system } => self.system = Some(system),
+            Event::ContextOpened { system, .. } => self.system = Some(system),
+            Event::Remembered { id, proposed } => self.remembered.push((id, proposed)),
             Event::Noted { text } => self.notes.push(text),
             Event::ContextRewritten(rewrite) => {
                 self.conversation.rewrite(rewrite, &self.origin.dir, &[&self.notes[..], &self.answers].concat())
@@ -296,6 +299,7 @@ impl State {
             Event::Stopped { error } => self.halt(Phase::Stopped, error),
             Event::Notice { .. }
             | Event::CheckRequested { .. }
+            | Event::EmbeddingRequested { .. }
             | Event::Connected(_)
             | Event::ConnectionDenied(_)
             | Event::AdapterCalled { .. } => {}

@@ -3,10 +3,13 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Caller, Invocation, Output, ToolError, ToolResult, convert, parameters, skill};
+use super::recall::Recall;
+use super::{Caller, Invocation, Output, ToolError, ToolResult, parameters, skill};
 use crate::adapter::manifest::{self, Manifest};
 use crate::adapter::{Adapter, Failure, Offer, Reply, Retry};
+use crate::convert;
 use crate::gate::{Chain, Internal, Use, Verdict};
+use crate::memory::search::Effort;
 use crate::memory::words;
 use crate::model::ToolSpec;
 use crate::script::{Machine, Setup};
@@ -53,9 +56,24 @@ pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
     let adapter = invocation.adapters.find(task, split(name).0);
     let Some(adapter) = adapter.map_err(|error| ToolError::Failed(format!("this adapter is broken: {error}")))? else {
         invocation.admit(|| Internal)?;
-        return skill::load(task, name, arguments.is_some())
-            .unwrap_or_else(|| search(invocation, name, arguments.is_some()));
+        return match skill::load(task, name, arguments.is_some()) {
+            Some(loaded) => loaded,
+            None => search(invocation, name, arguments.is_some()).await,
+        };
     };
+    // A skill may be named after the adapter that it teaches.
+    let lesson = arguments
+        .is_none()
+        .then(|| skill::load(task, name, false))
+        .flatten()
+        .and_then(Result::ok)
+        .map_or(String::new(), |skill| format!("\n\n{}", skill.text));
+    if adapter.is_server() && !name.contains('.') && arguments.as_ref().is_some_and(|arguments| *arguments != json!({}))
+    {
+        return Err(ToolError::Failed(format!(
+            "nothing was run: {name} has many tools. Name one as {name}.TOOL, or leave `arguments` out to list them."
+        )));
+    }
     let (tool, failed) = (split(name).1, |failure: Failure| ToolError::Failed(format!("{name} {failure}")));
     let needs = adapter.manifest.capabilities();
     let admit = |runs| invocation.admit(|| Use { name: name.into(), runs, needs: needs.clone() });
@@ -66,11 +84,15 @@ pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
         }
         None if !adapter.is_server() => {
             invocation.admit(|| Internal)?;
-            return Ok(describe(&task.gate.chain(), &adapter, "", &[adapter.offer().clone()]).into());
+            return Ok((describe(&task.gate.chain(), &adapter, "", &[adapter.offer().clone()]) + &lesson).into());
         }
         None => {
             let offers = adapter.offers(&admit(false)?).await.map_err(failed)?;
-            return Ok(adapter.secrets.mask(describe(&task.gate.chain(), &adapter, tool, &offers)).into_owned().into());
+            return Ok(adapter
+                .secrets
+                .mask(describe(&task.gate.chain(), &adapter, tool, &offers) + &lesson)
+                .into_owned()
+                .into());
         }
         // Some models write an object inside an object as its text.
         Some(Value::String(text)) => serde_json::from_str(&text).unwrap_or(Value::String(text)),
@@ -161,12 +183,14 @@ fn ranked(task: &Task, question: &str, open_only: bool, problems: &mut Vec<Strin
         let manifest = (is_open || !open_only).then(|| Manifest::load(&task.home, &name))?;
         let manifest = manifest.map_err(|error| problems.push(format!("an adapter is skipped: {error}"))).ok()??;
         let is_server = manifest.transport == manifest::Transport::Mcp;
-        let standing = match is_server && is_open {
+        let standing = match is_server
+            && is_open
+            && manifest.capabilities().iter().all(|need| chain.judge_name(need) <= Verdict::Ask)
+        {
             true => Some(" (many tools; `use` it to list them)"),
             false => standing(&chain, &name, &manifest.capabilities()),
         };
-        let about = format!("{name} {}", manifest.description).to_lowercase();
-        let fits = terms.iter().filter(|term| about.contains(text::head(term.trim_matches(['"', '*']), 6))).count();
+        let fits = words::shared(&terms, &format!("{name} {}", manifest.description));
         Some((
             fits,
             format!(
@@ -194,11 +218,13 @@ pub fn introduce(task: &Task) -> (Vec<String>, Vec<String>) {
     (lines.collect(), problems)
 }
 
-fn search(invocation: &Invocation, question: &str, meant_to_run: bool) -> ToolResult {
+async fn search(invocation: &Invocation<'_>, question: &str, meant_to_run: bool) -> ToolResult {
     let (task, all) = (invocation.task, words::terms(question).is_empty());
     let fitting = ranked(task, question, false, &mut Vec::new()).into_iter().filter(|(fits, _)| all || *fits > 0);
     let adapters: Vec<_> = fitting.take(if all { 50 } else { MOST_NAMED }).map(|(_, line)| line).collect();
-    let skills = skill::lines(task, &skill::racks(task), question, MOST_NAMED).0;
+    let recall = Recall::new(task, question, Effort::Thorough);
+    let skills: Vec<_> = recall.or_nothing(recall.skills(MOST_NAMED).await).into_iter().map(|line| line.text).collect();
+    recall.finish()?;
     let sections = [("Capabilities", adapters), ("Skills", skills)].into_iter().filter(|(_, lines)| !lines.is_empty());
     let found: Vec<_> = sections.map(|(title, lines)| format!("{title}:\n{}", lines.join("\n"))).collect();
     let text = match found.is_empty() {
@@ -243,6 +269,9 @@ async fn run_script(
                 ));
             }
         };
+        if tool == "shell" && invocation.task.gate.chain().judge_name("run") > Verdict::Ask {
+            return Ok(Err("denied: the task's policy closes `run`".into()));
+        }
         let call = Call { id: String::new(), name: tool.into(), arguments };
         let inner = Invocation { call: &call, caller: Caller::Script, within: Some(adapter), ..*invocation };
         match Box::pin(inner.run()).await {

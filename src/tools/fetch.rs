@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::json;
 use url::Url;
 
-use super::{Invocation, Output, ToolError, ToolResult, convert, failed_on, parameters};
+use super::{Invocation, Output, ToolError, ToolResult, failed_on, parameters};
+use crate::convert;
 use crate::error::with_sources;
 use crate::gate::{Permit, Reach};
 use crate::model::{ToolSpec, http};
@@ -71,7 +72,7 @@ async fn follow(
 
 async fn render(body: Vec<u8>, content_type: &str, invocation: &Invocation<'_>) -> Result<Output, String> {
     if convert::is_document(&body) {
-        return convert::document(body, invocation.caller).await;
+        return super::read::document(body, invocation.caller).await;
     }
     let charset = content_type.split_once("charset=").and_then(|(_, rest)| rest.split(';').next());
     let encoding = charset.and_then(|label| encoding_rs::Encoding::for_label(label.trim_matches('"').as_bytes()));

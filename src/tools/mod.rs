@@ -2,15 +2,15 @@
 
 mod ask;
 pub mod capability;
-pub mod convert;
 mod edit;
 mod emit;
 mod fetch;
 mod glob;
-mod memory;
+pub mod memory;
 mod read;
+pub mod recall;
 pub mod shell;
-pub mod skill;
+mod skill;
 mod spawn;
 mod write;
 
@@ -199,7 +199,7 @@ impl Invocation<'_> {
             "fetch" => fetch::run(self).await,
             "ask" => ask::run(self),
             "spawn" => spawn::run(self).await,
-            "memory" => memory::run(self),
+            "memory" => Box::pin(memory::run(self)).await,
             "use" => Box::pin(capability::run(self)).await,
             "glob" if for_scripts => glob::run(self).await,
             "emit" if for_scripts => emit::run(self),

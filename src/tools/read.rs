@@ -7,13 +7,14 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Caller, Invocation, ToolError, ToolResult, convert, failed_on, lenient_count, parameters};
+use super::{Caller, Invocation, Output, ToolError, ToolResult, failed_on, lenient_count, parameters};
+use crate::convert;
 use crate::gate::ReadFile;
 use crate::model::ToolSpec;
 use crate::text;
 
 /// The largest file that is read whole: to be edited, converted or decoded.
-pub const WHOLE_FILE_LIMIT: u64 = 64 << 20;
+pub const WHOLE_FILE_LIMIT: u64 = convert::LIMIT;
 
 pub fn spec() -> ToolSpec {
     ToolSpec {
@@ -48,7 +49,7 @@ pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
     let marked = encoding_rs::Encoding::for_bom(start).map(|(encoding, _)| encoding);
     if convert::is_document(start) || marked.is_some_and(|encoding| encoding != encoding_rs::UTF_8) {
         let bytes = text::read_bytes(file, WHOLE_FILE_LIMIT).map_err(failed)?;
-        let output = convert::document(bytes, invocation.caller).await.map_err(failed_on(arguments.path.display()))?;
+        let output = document(bytes, invocation.caller).await.map_err(failed_on(arguments.path.display()))?;
         return if output.image.is_some() { Ok(output) } else { page(&mut output.text.as_bytes()) };
     }
     if start.contains(&0) {
@@ -108,4 +109,21 @@ fn page(source: &mut dyn BufRead, arguments: &Arguments, invocation: &Invocation
         text += "\n[This file is not UTF-8; its other bytes show as \u{fffd}. `edit` keeps them, `write` would not.]";
     }
     Ok(if text.is_empty() { "(empty)".into() } else { text })
+}
+
+/// An image, a PDF's text, or text as its byte-order mark says.
+pub(super) async fn document(bytes: Vec<u8>, caller: Caller) -> Result<Output, String> {
+    match convert::image_type(&bytes) {
+        Some(_) if caller == Caller::Script => Err("is an image, which only a model can read".into()),
+        Some(media_type) => {
+            let image =
+                convert::image(&bytes).ok_or("is an image of over 3.75 MB. Make a smaller copy with `shell`")?;
+            Ok(Output { text: format!("An image ({media_type}, {} bytes).", bytes.len()), image: Some(image) })
+        }
+        None if bytes.starts_with(b"%PDF-") => match convert::apart("pdf", bytes).await? {
+            text if text.trim().is_empty() => Err("is a PDF without text; it may be a scan".into()),
+            text => Ok(text.into()),
+        },
+        None => Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned().into()),
+    }
 }

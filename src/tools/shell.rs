@@ -148,7 +148,7 @@ fn hint(task: &Task, output: &str, succeeded: bool) -> Option<String> {
     }
     if NO_NETWORK.iter().any(|mark| output.contains(mark)) {
         return Some(
-            "the sandbox denies direct connections. Programs that heed $https_proxy reach the hosts in the policy's `[network] allow`"
+            "the sandbox denies direct connections. Programs that heed $https_proxy reach the hosts in the policy's `[network] allow`, and a port of this machine must be listed there as 127.0.0.1:PORT"
                 .into(),
         );
     }

@@ -2,9 +2,13 @@
 
 use std::path::Path;
 
+use super::recall::{Line, Recall};
 use super::{ToolError, ToolResult};
+use crate::error::Result;
 use crate::folder::resolve;
-use crate::memory::skills::{self, Rack, Skill};
+use crate::memory::rack::{self, Card, Rack};
+use crate::memory::search::Effort;
+use crate::memory::skills::Skill;
 use crate::sandbox::Access;
 use crate::task::Task;
 use crate::text;
@@ -19,20 +23,25 @@ fn is_open(task: &Task, folder: &Path) -> bool {
         || (task.gate.offers("read") && (resolve(folder).path == folder || may_read(task, &resolve(folder).path)))
 }
 
-pub fn racks(task: &Task) -> Vec<Rack> {
-    let folders = Rack::folders(&task.home, &task.origin.workspace).into_iter();
-    folders.filter(|folder| folder.exists() && is_open(task, folder)).filter_map(Rack::scan).collect()
-}
+impl Recall<'_> {
+    fn racks(&self) -> Result<Vec<Rack>> {
+        let folders = Rack::folders(&self.task.home, &self.task.origin.workspace).into_iter();
+        let open =
+            folders.filter(|folder| folder.exists() && self.task.gate.offers("use") && is_open(self.task, folder));
+        open.filter_map(|folder| Rack::open(&self.search, folder, &|path| self.may_read(path)).transpose()).collect()
+    }
 
-/// A line for each skill that bears on the question, and what has gone wrong on the way.
-pub fn lines(task: &Task, racks: &[Rack], question: &str, most: usize) -> (Vec<String>, Vec<String>) {
-    let found = skills::search(&task.home, racks, question, most, &|path| may_read(task, path));
-    let (found, problems) =
-        found.unwrap_or_else(|error| (Vec::new(), vec![format!("skills cannot be searched: {error}")]));
-    (
-        found.iter().map(|skill| format!("- {}: {}", skill.name, text::one_line(&skill.description, 300))).collect(),
-        problems,
-    )
+    pub async fn skills(&self, most: usize) -> Result<Vec<Line>> {
+        let line = |skill: Card| Line {
+            text: format!("- {}: {}", skill.name, text::one_line(&skill.description, 300)),
+            cites: skill.name,
+        };
+        Ok(rack::find(&self.search, &self.racks()?, most, &|path| self.may_read(path))
+            .await?
+            .into_iter()
+            .map(line)
+            .collect())
+    }
 }
 
 /// `None` if no skill has this name, as its folder's or in its front matter.
@@ -43,13 +52,17 @@ pub(super) fn load(task: &Task, name: &str, with_arguments: bool) -> Option<Tool
         Rack::folders(&task.home, &task.origin.workspace).into_iter().filter(|folder| plain && is_open(task, folder));
     let by_folder = folders.map(|folder| folder.join(name)).find(|dir| dir.join("SKILL.md").exists());
     let by_name = || {
-        skills::search(&task.home, &racks(task), name, 50, &readable)
+        Recall::new(task, name, Effort::Thorough)
+            .racks()
             .ok()?
-            .0
-            .into_iter()
-            .find(|skill| skill.name == name)
+            .iter()
+            .find_map(|rack| rack.named(name))
+            .filter(|_| plain)
     };
-    let skill = match by_folder.map(|dir| Skill::load(&dir, &readable)).or_else(|| by_name().map(Ok))? {
+    let skill = match Skill::load(&by_folder.or_else(|| Some(by_name()?.dir))?, &readable) {
+        Ok(skill) if skill.manual => {
+            return Some(Err(ToolError::Denied("its author wants only people to start this skill.".into())));
+        }
         Ok(skill) => skill,
         Err(error) => return Some(Err(ToolError::Failed(format!("this skill is broken: {error}")))),
     };

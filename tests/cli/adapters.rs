@@ -52,6 +52,13 @@ fn an_adapter_has_its_own_sandbox_and_its_own_secrets() {
         let told = world.results([using("a", json!({})), shell("echo pin=$PIN."), using("b", json!({}))], &[&flag]);
         assert_eq!(told[..2], ["0\nfrom-given\n[masked PIN] 5\n\"[masked PIN]\"\n", "pin=.\n"]);
         assert!(world.work.join("made").exists() && !world.work.join(".git/hooks/pre-commit").exists());
+        world.sh("rm made; echo oops >> ../home/adapters/a.toml");
+        let flag = world.policy("extends = 'read-only'\n[tools]\nallow = ['b']\n[env]\npass = ['*']");
+        assert_eq!(
+            world.results([using("b", json!({})), shell("echo pin=$PIN.")], &[&flag]),
+            ["(no output)", "pin=.\n"]
+        );
+        assert!(!world.work.join("made").exists());
     }
 }
 
@@ -143,12 +150,13 @@ fn a_server_that_hangs_or_dies_hurts_only_itself_and_leaves_no_process() {
         world.set("SERVER_KEY", "made-up-server-key");
         world.server_adapter("s", "count hang die refuse shot", "timeout = '3s'\nsecrets = ['SERVER_KEY']");
         world.adapter("absent", "transport = 'mcp'\ncommand = ['bash', '-c', 'echo no-such-module >&2; exit 9']");
-        let cases: [(_, _, &[_]); 12] = [
+        let cases: [(_, _, &[_]); 13] = [
             ("s.count", json!({}), &["call 1"]),
             ("s.count", json!({}), &["call 2"]),
             ("s.odd name/v1.2", json!({"n": 21}), &["{\"n\":42}"]),
             ("s.odd name/v1.2", json!({"n": "x"}), &["was not run", "/n"]),
             ("s.odd name/v1.2", json!({"n": 0}), &["breaks its output schema"]),
+            ("s.sloppy", json!({}), &["caf\u{fffd} \u{1f600}", "hologram"]),
             ("s.refuse", json!({}), &["no such row"]),
             ("s.shot", json!({}), &["image/png", "shown here", ".png"]),
             ("s.hang", json!({}), &["timed out", "last-words of hang [masked SERVER_KEY]"]),
@@ -217,7 +225,7 @@ fn list_and_check_report_each_adapter_by_itself() {
     let checked = world.eva(&["adapter", "check"]);
     assert_has(
         &checked.stdout,
-        &["no-such-program is not to be found", "line 2", "2 tools: count", "no-disk", "well is ok"],
+        &["no-such-program is not to be found", "line 2", "3 tools: count", "no-disk", "well is ok"],
     );
     assert!(
         checked.code == 1
@@ -233,7 +241,7 @@ fn imported_servers_work_and_their_keys_stay_out_of_their_manifests() {
     let server = put(world.root.join("project/server.py"), include_str!("../support/mcp_server.py"));
     put(world.home.join("env"), "\u{feff}KEPT=1");
     let servers = json!({"mcpServers": {
-        "my.db": {"command": "python3", "args": [server, "die"], "env": {"SERVER_KEY": "made-up 'key' #1", "PORT": 5}},
+        "my.db": {"command": "python3", "args": [server, "die"], "env": {"SERVER_KEY": "made-up 'key' #1", "PORT": 5, "MAX_TOKENS": 1000}},
         "web": {"type": "http", "url": "https://example.com/mcp", "headers": {"Authorization": "Bearer made-up-token"}},
         "old": {"type": "sse", "url": "https://example.com/sse"},
         "off": {"command": "x", "disabled": true},

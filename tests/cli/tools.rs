@@ -80,23 +80,7 @@ fn read_pages_through_text_and_knows_other_files() {
 #[test]
 fn a_pdf_is_read_as_text_and_a_broken_one_fails_only_its_call() {
     let world = World::new();
-    let content = "BT /F1 12 Tf 20 100 Td (Invoice 4711) Tj ET";
-    let objects = [
-        "<< /Type /Catalog /Pages 2 0 R >>".to_owned(),
-        "<< /Type /Pages /Kids [3 0 R] /Count 1 >>".into(),
-        "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 200 200] /Contents 4 0 R /Resources << /Font << /F1 5 0 R >> >> >>".into(),
-        format!("<< /Length {} >>\nstream\n{content}\nendstream", content.len()),
-        "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica >>".into(),
-    ];
-    let (mut pdf, mut table) = (String::from("%PDF-1.4\n"), String::from("xref\n0 6\n0000000000 65535 f \n"));
-    for (number, object) in (1..).zip(objects) {
-        table += &format!("{:010} 00000 n \n", pdf.len());
-        pdf += &format!("{number} 0 obj\n{object}\nendobj\n");
-    }
-    put(
-        world.work.join("a.pdf"),
-        format!("{pdf}{table}trailer\n<< /Size 6 /Root 1 0 R >>\nstartxref\n{}\n%%EOF", pdf.len()),
-    );
+    put(world.work.join("a.pdf"), pdf("Invoice 4711"));
     put(world.work.join("b.pdf"), "%PDF-1.4 and nothing more");
     let told = world.results(["a.pdf", "b.pdf"].map(read_call), &[]);
     assert!(told[0] == "Invoice 4711" && told[1].contains("damaged"));

@@ -26,7 +26,7 @@ impl World {
     /// The test server, with these tools, behind a script that starts it in the background.
     pub fn server_adapter(&self, name: &str, tools: &str, more: &str) {
         put(self.home.join(format!("adapters/{name}/server.py")), include_str!("mcp_server.py"));
-        let wrapper = format!("exec 9< \"$0\"; flock -s 9; sleep 60 & python3 \"$0\" {tools} <&0 & wait $!; kill %1");
+        let wrapper = format!("exec 9< \"$0\"; flock -s 9; sleep 60 & python3 \"$0\" {tools} <&0 & wait $!");
         let command = json!(["bash", "-c", wrapper, format!("./{name}/server.py")]);
         self.adapter(name, &format!("transport = 'mcp'\ncommand = {command}\n{more}"));
     }

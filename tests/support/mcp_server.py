@@ -10,6 +10,7 @@ PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(20)).decode()
 NUMBER = {"type": "object", "required": ["n"], "properties": {"n": {"type": "number"}}}
 TOOLS = [{"name": name, "description": f"Does {name}.", "inputSchema": {"type": "object"}} for name in sys.argv[1:]]
 TOOLS.append({"name": "odd name/v1.2", "inputSchema": NUMBER, "outputSchema": NUMBER})
+TOOLS.append({"name": "sloppy"})
 calls = 0
 
 
@@ -26,6 +27,8 @@ def call(name, arguments, meta):
         sys.exit(3)
     if name == "refuse":
         return {**text("no such row"), "isError": True}
+    if name == "sloppy":
+        return {"content": [{"type": "text", "text": "caf\ud83d \U0001f600"}, {"type": "hologram"}]}
     if name == "shot":
         return {"content": [{"type": "image", "mimeType": "image/png", "data": PNG}]}
     if name == "count":

@@ -249,6 +249,13 @@ impl World {
         results
     }
 
+    /// The first request of a new task, and what eva said.
+    pub fn prompt(&self, input: &str, flags: &[&str]) -> (String, String) {
+        let model = self.model([say("ok")]);
+        let finished = self.run(&[&["--again", "--input", input], flags].concat());
+        (model.last().raw.clone(), finished.stderr)
+    }
+
     #[track_caller]
     pub fn shell(&self, command: &str, flags: &[&str]) -> String {
         self.results([shell(command)], flags).remove(0)
@@ -267,4 +274,22 @@ pub fn rate_limited(allowed: usize) -> impl Fn(&Request) -> Answer {
         recent.push(Instant::now());
         say("ok").into()
     }
+}
+
+/// A PDF of one page.
+pub fn pdf(text: &str) -> String {
+    let content = format!("BT /F1 12 Tf 20 100 Td ({text}) Tj ET");
+    let objects = [
+        "<< /Type /Catalog /Pages 2 0 R >>".to_owned(),
+        "<< /Type /Pages /Kids [3 0 R] /Count 1 >>".into(),
+        "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 200 200] /Contents 4 0 R /Resources << /Font << /F1 5 0 R >> >> >>".into(),
+        format!("<< /Length {} >>\nstream\n{content}\nendstream", content.len()),
+        "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica >>".into(),
+    ];
+    let (mut pdf, mut table) = (String::from("%PDF-1.4\n"), String::from("xref\n0 6\n0000000000 65535 f \n"));
+    for (number, object) in (1..).zip(objects) {
+        table += &format!("{:010} 00000 n \n", pdf.len());
+        pdf += &format!("{number} 0 obj\n{object}\nendobj\n");
+    }
+    format!("{pdf}{table}trailer\n<< /Size 6 /Root 1 0 R >>\nstartxref\n{}\n%%EOF", pdf.len())
 }

@@ -55,6 +55,10 @@ impl Answer {
         Self::Http(status, String::new(), json!({"error": {"message": message}}).to_string().into())
     }
 
+    pub fn json(body: Value) -> Self {
+        Self::Http(200, String::new(), body.to_string().into())
+    }
+
     pub fn rate_limit(wait: &str) -> Self {
         Self::Http(429, format!("retry-after: {wait}\r\n"), b"slow down".into())
     }
