@@ -21,8 +21,8 @@ local DAY, MOST_RECALLED = 86400, 8000
 
 local function taskFor(tick: Tick, slot: Slot, deadline: number?): Spec
 	local task, done = table.clone(tick.task), eva.state.done
-	local before = if done then `Its last finished run, for {done.time}, answered:\n{done.answer}` else "None has finished before."
-	task.input ..= `\n\nThis is the run of the schedule "{tick.name}" for {slot.text}. {before}`
+	local before = if done then `Its last finished run, for {done.time}, answered:]\n{done.answer}` else "None has finished before.]"
+	task.input ..= `\n\n[eva: this is the run of the schedule "{tick.name}" for {slot.text}. {before}`
 	task.deadline = deadline
 	eva.state.last = { time = slot.text, state = "running" }
 	return task

@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Write hot-code.ld, which makes the linker put the code of an ordinary task in one place.
+"""Write hot-code.ld, which makes the linker put the code of an ordinary task in one place,
+and after it that of `eva reflect`.
 
 The kernel maps a binary in blocks of 64 KB or more. Spread among the rest, the tenth of
 the code that a task runs would make it map nearly all of it, in every process.
 
 Usage, as root on x86-64 Linux:
-    CARGO_PROFILE_RELEASE_STRIP=false cargo build --release
+    cargo rustc --release --bin eva -- -C strip=none
     scripts/order_code.py target/release/eva > hot-code.ld
 
 It runs tasks with a breakpoint on each function, and lists the functions that are reached.
@@ -29,6 +30,11 @@ FOLLOW_ALL = 0x1E  # forks, vforks, clones and execs
 EXEC_EVENT = 4
 RIP = 16 * 8
 WALL = 0x40000000
+
+TRIGGER = """
+WATCH, TOPICS, INTERVAL, ONCE = "f*", "/a/*", "1h", true
+function check(event) return event.path end
+"""
 
 libc = ctypes.CDLL(None)
 libc.ptrace.restype = ctypes.c_long
@@ -106,6 +112,7 @@ def main() -> None:
             "task/input.txt": "Go.",
             "home/config.toml": '[models."openai-chat/m"]\ncontext_tokens = 99999',
             "home/policies/p.toml": '[files]\nread = ["/a"]\n[budget]\nsteps = 9',
+            "home/reflect/a.lua": TRIGGER,
             "work/file": "",
         }
         for name, text in files.items():
@@ -121,17 +128,22 @@ def main() -> None:
             "OPENAI_BASE_URL": f"http://127.0.0.1:{server.server_port}/v1",
         }
         task = [str(binary), "--task-dir", "../task", "--policy", "p"]
-        hit = reached(task, env, list(names))
-    symbols = sorted({name.split(".llvm.")[0] for at in hit for name in names[at]})
+        reflect = [str(binary), "reflect", "../home/reflect/a.lua"]
+        hits = [reached(command, env, list(names)) for command in (task, reflect)]
+    groups = [
+        sorted({name.split(".llvm.")[0] for at in hit for name in names[at]})
+        for hit in (hits[0], hits[1] - hits[0])
+    ]
     print("/* Written by scripts/order_code.py. */")
     print("SECTIONS { .text.hot : { *(.text.startup .text.startup.*")
-    for symbol in symbols:
-        short = symbol if len(symbol) < 40 else f"{symbol[:16]}*{symbol[-17:]}"
-        print(f".text*.{short}*")
+    for symbols in groups:
+        for symbol in symbols:
+            short = symbol if len(symbol) < 40 else f"{symbol[:16]}*{symbol[-17:]}"
+            print(f".text*.{short}*")
+        print(") *(")
     # Another compiler or version of a crate changes the hashes. Then the names alone
     # serve, less well, as they take every instance of a generic function.
-    print(") *(")
-    for stem in sorted({re.sub(r"17h\w{16}E$", "", s)[:64] for s in symbols}):
+    for stem in sorted({re.sub(r"17h\w{16}E$", "", s)[:64] for s in groups[0]}):
         if not stem.startswith("_R") and "drop_in_place" not in stem:
             print(f".text.{stem}*")
     print(") } } INSERT BEFORE .text;")

@@ -17,7 +17,9 @@ pub struct Pack {
 }
 
 pub async fn choose(task: &Task) -> Result<Pack> {
-    let (recall, mut pack) = (Recall::new(task, &task.origin.input, Effort::Quick), Pack::default());
+    // What eva adds to an input, as on a schedule's run, says nothing of its subject.
+    let subject = task.origin.input.split("\n\n[eva: ").next().unwrap_or_default();
+    let (recall, mut pack) = (Recall::new(task, subject, Effort::Quick), Pack::default());
     // A constraint that cannot be read must not be done without.
     pack.add("Constraints that a person has set. Always keep to them:", recall.pinned()?, usize::MAX);
     pack.used = 0;
@@ -43,7 +45,8 @@ impl Pack {
     fn add(&mut self, title: &str, lines: Vec<Line>, room: usize) {
         let mut title = Some(title.to_owned());
         for Line { cites, text } in lines {
-            if self.used + text.len() <= room {
+            // The best of a kind may take more than its kind's share.
+            if self.used + text.len() <= if title.is_some() { room.max(MOST_BYTES) } else { room } {
                 self.used += text.len();
                 self.lines.extend(title.take().into_iter().chain([text]));
                 self.cites.push(cites);

@@ -68,8 +68,7 @@ pub async fn run(home: &Home, Arguments { command, json }: Arguments) -> Result<
         }
         Command::List => show(&search, &all()?, json).await,
         Command::Rebuild => {
-            let index = search.index()?;
-            index.write(|index| index.clear())?;
+            crate::memory::index::Index::discard(home)?;
             show(&search, &(all())?, json).await
         }
         Command::Remove { paths } => {

@@ -31,8 +31,8 @@ pub use effects::{Effect, Emit, Internal, Reach, ReadFile, Remember, Run, Spawn,
 pub use ledger::Ledger;
 pub use policy::{Files, Network, Policy};
 pub use proxy::Destination;
-pub use reach::{Place, view_from};
-pub use secrets::{Secrets, mask_secret_shapes, secret_shape};
+pub use reach::{Place, level, view_from};
+pub use secrets::{Secrets, mask_private_keys, mask_secret_shapes, secret_shape};
 
 pub const CAPABILITIES: [&str; 4] = ["read", "write", "run", "network"];
 /// Each tool with its capabilities. Denying a capability closes every tool that has it.

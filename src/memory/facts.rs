@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rusqlite::{OptionalExtension, params};
+use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
 use super::index::{Entry, Index, Writing};
@@ -20,6 +20,7 @@ pub const MOST_PINNED_BYTES: usize = 2000;
 pub const PERSON: &str = "person";
 /// A new fact is compared with so many of the latest on its subject.
 const MOST_COMPARED: i64 = 20;
+const ON_SHELF: &str = "shelf = (SELECT id FROM shelves WHERE name = ?)";
 
 /// Whose a fact is, and so who can find it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -157,20 +158,35 @@ pub(super) fn store(index: &Writing, fact: &Fact) -> Result<()> {
         )?;
         run("DELETE FROM conflicts WHERE one = ?1", params![fact.id])?;
     }
-    let alike = "SELECT id, text FROM facts WHERE shelf = ? AND subject = ? AND id != ? AND state IN ('active', 'proposed') ORDER BY rowid DESC LIMIT ?";
-    let mut alike = index.connection.prepare_cached(alike)?;
-    for other in alike
-        .query_map(params![shelf, gist.subject(), fact.id, MOST_COMPARED], |row| <(String, String)>::try_from(row))?
-    {
-        let (id, text) = other?;
-        if fact.stands() && gist.conflicts(&Gist::of(&text)) {
-            run("INSERT OR IGNORE INTO conflicts VALUES (?1, ?2), (?2, ?1)", params![fact.id, id])?;
-        }
+    for id in rivals(index, fact, MOST_COMPARED)?.into_iter().filter(|_| fact.stands()) {
+        run("INSERT OR IGNORE INTO conflicts VALUES (?1, ?2), (?2, ?1)", params![fact.id, id])?;
     }
     match fact.state {
         State::Active => index.put(shelf, &fact.id, "", &[Entry { text: fact.text.clone(), ..Entry::default() }]),
         _ => index.remove(shelf, &fact.id),
     }
+}
+
+/// The ids of those that seem to say otherwise, among the latest on its subject that a task would get beside it.
+fn rivals(index: &Index, fact: &Fact, most: i64) -> Result<Vec<String>> {
+    let shelves = match &fact.scope {
+        Scope::Agent { .. } => vec![fact.scope.shelf()],
+        Scope::Project { .. } => vec![fact.scope.shelf(), Scope::Home.shelf()],
+        Scope::Home => index.shelves_from(&Scope::Home.shelf())?.into_iter().map(|(_, name)| name).collect(),
+    };
+    let alike = format!(
+        "SELECT id, text FROM facts WHERE {ON_SHELF} AND subject = ? AND id != ? AND state IN ('active', 'proposed') ORDER BY rowid DESC LIMIT ?"
+    );
+    let (mut alike, gist, mut found) = (index.connection.prepare_cached(&alike)?, Gist::of(&fact.text), Vec::new());
+    for shelf in shelves {
+        for other in
+            alike.query_map(params![shelf, gist.subject(), fact.id, most], |row| <(String, String)>::try_from(row))?
+        {
+            let (id, text) = other?;
+            found.extend(gist.conflicts(&Gist::of(&text)).then_some(id));
+        }
+    }
+    Ok(found)
 }
 
 pub struct Facts<'a> {
@@ -220,10 +236,7 @@ impl<'a> Facts<'a> {
 
     /// Oldest first.
     pub fn on(&self, shelves: &[String], only_pinned: bool) -> Result<Vec<Fact>> {
-        let condition = format!(
-            "WHERE shelf = (SELECT id FROM shelves WHERE name = ?) {}",
-            if only_pinned { "AND pinned" } else { "" }
-        );
+        let condition = format!("WHERE {ON_SHELF} {}", if only_pinned { "AND pinned" } else { "" });
         let mut facts =
             shelves.iter().map(|shelf| self.select(&condition, [shelf])).collect::<Result<Vec<_>>>()?.concat();
         facts.retain(|fact| !only_pinned || fact.state == State::Active);
@@ -243,20 +256,38 @@ impl<'a> Facts<'a> {
         Ok(found.into_iter().filter(|other| other.stands() && fact.stands()).collect())
     }
 
+    /// Compares it with all on its subject, however old.
+    pub fn is_contested(&self, fact: &Fact) -> Result<bool> {
+        Ok(!rivals(self.index, fact, i64::MAX)?.is_empty())
+    }
+
+    /// The one in this scope that says the same, and by preference still stands.
+    fn same(&self, scope: &Scope, text: &str) -> Result<Option<Fact>> {
+        let same = self.select(&format!("WHERE {ON_SHELF} AND normal = ?"), [scope.shelf(), normal(text)])?;
+        Ok(same.into_iter().max_by_key(Fact::stands))
+    }
+
     /// Gives each as it then stands. Nothing is ever written over: what differs is added beside it.
     pub fn add(&self, new: impl IntoIterator<Item = Fact>) -> Result<Vec<(Fact, Outcome)>> {
         log::write(self.home, self.index, |pen| new.into_iter().map(|fact| self.add_one(pen, fact)).collect())
     }
 
     fn add_one(&self, pen: &mut Pen, new: Fact) -> Result<(Fact, Outcome)> {
-        let same = "SELECT json FROM facts WHERE shelf = (SELECT id FROM shelves WHERE name = ?) AND normal = ?";
-        let known = self
-            .index
-            .connection
-            .prepare_cached(same)?
-            .query_row([new.scope.shelf(), normal(&new.text)], |row| row.get::<_, String>(0))
-            .optional()?;
-        let Some(known) = known.as_deref().map(Fact::read).transpose()? else {
+        let wider = match &new.scope {
+            _ if new.source == PERSON => Vec::new(),
+            Scope::Agent { workspace, .. } => {
+                vec![Scope::Project { project: super::project_of(workspace, self.home) }, Scope::Home]
+            }
+            _ => vec![Scope::Home],
+        };
+        for scope in wider {
+            if let Some(rejected) =
+                self.same(&scope, &new.text)?.filter(|fact| matches!(fact.state, State::Denied | State::Forgotten))
+            {
+                return Ok((rejected, Outcome::Rejected));
+            }
+        }
+        let Some(known) = self.same(&new.scope, &new.text)? else {
             return Ok((self.record(pen, new)?, Outcome::Added));
         };
         let merged = match (known.state, new.source == PERSON) {
@@ -278,10 +309,14 @@ impl<'a> Facts<'a> {
 
     fn record(&self, pen: &mut Pen, fact: Fact) -> Result<Fact> {
         if fact.pinned && fact.state == State::Active {
-            let others = self
-                .on(&[fact.scope.shelf(), Scope::Home.shelf()][..1 + usize::from(fact.scope != Scope::Home)], true)?;
-            let bytes: usize =
-                others.iter().filter(|other| other.id != fact.id).chain([&fact]).map(|fact| fact.text.len()).sum();
+            let bytes_on = |shelf: String| {
+                let others = self.on(&[shelf], true)?.into_iter().filter(|other| other.id != fact.id);
+                Result::<_>::Ok(others.map(|other| other.text.len()).sum::<usize>())
+            };
+            let projects = self.index.shelves_from("facts ")?.into_iter().map(|(_, name)| name);
+            let projects = projects.filter(|name| fact.scope == Scope::Home || *name == fact.scope.shelf());
+            let fullest = projects.map(bytes_on).collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or(0);
+            let bytes = fullest + bytes_on(Scope::Home.shelf())? + fact.text.len();
             if bytes > MOST_PINNED_BYTES {
                 let cause =
                     format!("every task gets what is pinned, so that may have {MOST_PINNED_BYTES} bytes in all");
@@ -297,8 +332,18 @@ impl<'a> Facts<'a> {
             let mut fact = self
                 .get(id)?
                 .ok_or_else(|| Error::usage(format!("there is no fact {id}")).hint("`eva memory list` shows them"))?;
+            let before = fact.clone();
             change(&mut fact)?;
-            let state = if fact.state == State::Expired { State::Forgotten } else { fact.state };
+            if normal(&fact.text) != normal(&before.text) {
+                if let Some(same) = self.same(&fact.scope, &fact.text)?.filter(Fact::stands) {
+                    return Err(Error::usage(format!("{} says that already", same.id))
+                        .hint(format!("`eva memory forget {id}` drops this one")));
+                }
+                // What a person has corrected, no agent may say again.
+                self.record(pen, Fact { id: new_id(), state: State::Forgotten, revision: 1, by: by.into(), ..before })?;
+            }
+            // Its time is still past, which is all that counts.
+            let state = if fact.state == State::Expired { State::Active } else { fact.state };
             self.record(pen, Fact { revision: fact.revision + 1, by: by.into(), state, ..fact })
         })
     }

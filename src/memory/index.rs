@@ -88,6 +88,15 @@ impl Index {
         Ok(Self { connection, lock })
     }
 
+    /// Empties it, even if it is damaged.
+    pub fn discard(home: &Home) -> Result<()> {
+        if Self::open(home).and_then(|index| index.write(|index| index.clear())).is_ok() {
+            return Ok(());
+        }
+        let _lock = database::lock(&home.path.join("search.lock"))?;
+        std::fs::remove_file(home.path.join("search.db")).at("search.db")
+    }
+
     /// Makes changes as the only writer, all or none.
     pub fn write<T>(&self, change: impl FnOnce(&Writing) -> Result<T>) -> Result<T> {
         let _lock: File = database::lock(&self.lock)?;
@@ -95,6 +104,11 @@ impl Index {
             rusqlite::Transaction::new_unchecked(&self.connection, rusqlite::TransactionBehavior::Immediate)?;
         let outcome = change(&Writing(self))?;
         transaction.commit().at("search.db").map(|()| outcome)
+    }
+
+    /// Whether a change would have to wait.
+    pub fn is_busy(&self) -> bool {
+        File::create(&self.lock).is_ok_and(|lock| fs2::FileExt::try_lock_exclusive(&lock).is_err())
     }
 
     /// A shelf, with the stamp of what it was last brought in line with.

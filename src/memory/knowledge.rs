@@ -12,6 +12,7 @@ use super::search::{Effort, Search};
 use super::split;
 use crate::error::Result;
 use crate::folder::{MayRead, open_file};
+use crate::gate::mask_private_keys;
 use crate::walk::{self, IGNORE_FILE};
 use crate::{convert, text};
 
@@ -19,6 +20,7 @@ const PREFIX: &str = "knowledge ";
 const MOST_FILE_BYTES: u64 = 16 << 20;
 /// In a hurry, larger shelves are not looked over; only the files of their hits are.
 const MOST_LOOKED_OVER: usize = 1500;
+const MOST_HURRIED_BYTES: u64 = 256 << 10;
 const HURRY: Duration = Duration::from_millis(100);
 /// Other writers get their turn after each so many bytes.
 const TRANSACTION_BYTES: usize = 4 << 20;
@@ -69,23 +71,38 @@ pub async fn find(
     let (shelves, index): (Vec<_>, _) = (roots.iter().map(|(shelf, _)| *shelf).collect(), search.index()?);
     let is_fresh =
         |hit: &Hit| Result::<_>::Ok(index.stamp(hit.shelf, &hit.entry.source)? == stamp(hit.entry.source.as_ref()));
-    let mut found = Vec::<Hit>::new();
-    for is_last in [false, true] {
+    // In a hurry a shelf may not have been looked over, and a new rule may have ruled a file out.
+    let may_be_ignored = |hit: &Hit| {
+        let Some((_, root)) = roots.iter().find(|(shelf, _)| *shelf == hit.shelf && search.effort == Effort::Quick)
+        else {
+            return false;
+        };
+        let inner = Path::new(&hit.entry.source).ancestors().skip(1).take_while(|folder| folder.starts_with(root));
+        inner.map(|folder| folder.join(IGNORE_FILE)).chain(walk::outer_rules(root)).any(|rules| {
+            let known = index.stamp(hit.shelf, &rules.to_string_lossy()).unwrap_or_default();
+            root.is_dir() && stamp(&rules).is_some_and(|now| known != Some(now))
+        })
+    };
+    let (mut found, mut asked) = (Vec::<Hit>::new(), 8 * most);
+    for is_last in [false, false, true] {
         // Some may be closed to this reader, or be on two shelves.
-        let hits = search.find(&shelves, 8 * most).await?.into_iter().filter(|hit| may_read(hit.entry.source.as_ref()));
-        let mut stale = Vec::new();
+        let hits = search.find(&shelves, asked).await?;
+        let (there_are_more, mut stale) = (hits.len() == asked, Vec::new());
         found.clear();
-        for hit in hits {
+        for hit in hits.into_iter().filter(|hit| may_read(hit.entry.source.as_ref())) {
             match found.iter().any(|had| (&had.entry.source, &had.entry.text) == (&hit.entry.source, &hit.entry.text)) {
                 _ if found.len() == most => break,
                 true => {}
+                false if may_be_ignored(&hit) => {}
                 false if is_fresh(&hit)? => found.push(hit),
                 false => stale.push((hit.shelf, hit.entry.source)),
             }
         }
-        if stale.is_empty() || is_last {
+        let is_short = found.len() < most && there_are_more;
+        if (stale.is_empty() && !is_short) || is_last {
             break;
         }
+        asked *= if is_short { 8 } else { 1 };
         for (shelf, path) in stale.into_iter().take(2 * most) {
             update(search, shelf, vec![path]).await?;
         }
@@ -96,28 +113,23 @@ pub async fn find(
 /// Brings a shelf in line with the disk, by what has changed.
 pub async fn refresh(search: &Search<'_>, shelf: Shelf, root: &Path) -> Result<()> {
     let index = search.index()?;
-    if search.effort == Effort::Quick && index.has_more_sources(shelf, MOST_LOOKED_OVER)? {
+    if search.effort == Effort::Quick && (index.has_more_sources(shelf, MOST_LOOKED_OVER)? || index.is_busy()) {
         return Ok(());
     }
     let (mut changed, mut empty) = (Vec::new(), true);
     index.each_stamp(shelf, |path, had| {
         empty = false;
-        changed.extend((stamp(path.as_ref()).as_deref() != Some(had)).then(|| path.to_owned()));
+        changed.extend((stamp(path.as_ref()).unwrap_or_default() != had).then(|| path.to_owned()));
     })?;
     // A folder's stamp is saved after its files, so an update that was cut short leaves it changed.
-    if empty
-        || !is_listed(search, shelf, root)?
-        || changed.iter().any(|path| path.ends_with('/') || path.ends_with(IGNORE_FILE))
-    {
+    if empty || !is_listed(search, shelf, root)? || changed.iter().any(|path| shapes_the_list(path)) {
         let (mut known, mut folders): (HashMap<_, _>, _) = (index.stamps(shelf)?, Vec::new());
         changed.clear();
         for path in sources(search, root) {
-            let now = stamp(path.as_ref());
-            match known.remove(&path) == now {
+            let now = stamp(path.as_ref()).unwrap_or_default();
+            match known.remove(&path).as_ref() == Some(&now) {
                 true => {}
-                false if path.ends_with('/') || path.ends_with(IGNORE_FILE) => {
-                    folders.push((path, now.unwrap_or_default()))
-                }
+                false if shapes_the_list(&path) => folders.push((path, now)),
                 false => changed.push(path),
             }
         }
@@ -130,6 +142,10 @@ pub async fn refresh(search: &Search<'_>, shelf: Shelf, root: &Path) -> Result<(
         return Ok(());
     }
     update(search, shelf, changed).await.map(drop)
+}
+
+fn shapes_the_list(path: &str) -> bool {
+    path.ends_with('/') || walk::holds_rules(path)
 }
 
 fn is_listed(search: &Search, shelf: Shelf, root: &Path) -> Result<bool> {
@@ -148,10 +164,16 @@ fn sources<'a>(search: &'a Search, root: &'a Path) -> impl Iterator<Item = Strin
             };
             entry.path() != search.home.path && !MARKS_OF_MADE.iter().any(is_made)
         }
+        (None, _) => {
+            search.problems.borrow_mut().push(format!("{} is left out: its name is not UTF-8", entry.path().display()));
+            false
+        }
         _ => false,
     };
+    let outer = walk::outer_rules(root).into_iter().filter(|_| root.is_dir());
     walk::unignored(root, wanted)
         .map(|entry| format!("{}{}", entry.path().display(), if entry.file_type().is_dir() { "/" } else { "" }))
+        .chain(outer.map(|file| file.display().to_string()))
 }
 
 fn read(path: &str) -> io::Result<Vec<u8>> {
@@ -166,15 +188,21 @@ fn is_pdf(path: &str) -> bool {
 type Split = (String, Option<String>, Result<Vec<Entry>, String>);
 
 fn split(path: String, stamp: Option<String>, text: Result<String, String>) -> Split {
-    let passages = text.map(|text| split::passages(path.rsplit('/').next().unwrap_or_default(), &text));
+    let passages =
+        text.map(|text| split::passages(path.rsplit('/').next().unwrap_or_default(), &mask_private_keys(&text)));
     (path, stamp, passages)
 }
 
 /// Indexes these files anew, and says whether there was time for all.
-async fn update(search: &Search<'_>, shelf: Shelf, paths: Vec<String>) -> Result<bool> {
-    let (began, (pdfs, texts)): (_, (Vec<_>, Vec<_>)) =
-        (Instant::now(), paths.into_iter().partition(|path| is_pdf(path)));
-    let (hurried, mut whole) = (search.effort == Effort::Quick, true);
+async fn update(search: &Search<'_>, shelf: Shelf, mut paths: Vec<String>) -> Result<bool> {
+    let (began, hurried, count) = (Instant::now(), search.effort == Effort::Quick, paths.len());
+    if hurried && count > 0 {
+        let is_free = !search.index()?.is_busy();
+        let is_large = |path: &String| Path::new(path).metadata().is_ok_and(|found| found.len() > MOST_HURRIED_BYTES);
+        paths.retain(|path| is_free && !is_pdf(path) && !is_large(path));
+    }
+    let mut whole = paths.len() == count;
+    let (pdfs, texts): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| is_pdf(path));
     let in_time = || !hurried || began.elapsed() < HURRY;
     // Threads read and parse while this one writes.
     let threads = texts.len().min(std::thread::available_parallelism().map_or(1, Into::into));
@@ -194,8 +222,8 @@ async fn update(search: &Search<'_>, shelf: Shelf, paths: Vec<String>) -> Result
         }
         save(search, shelf, ready.into_iter())
     })?;
-    whole &= waiting.into_inner().is_ok_and(|left| left.len() == 0) && (!hurried || pdfs.is_empty());
-    for path in pdfs.into_iter().filter(|_| !hurried) {
+    whole &= waiting.into_inner().is_ok_and(|left| left.len() == 0);
+    for path in pdfs {
         let stamp = stamp(path.as_ref());
         let text = async { convert::apart("pdf-pages", read(&path).map_err(|error| error.to_string())?).await }.await;
         let text = text.and_then(|text| {

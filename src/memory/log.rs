@@ -71,18 +71,14 @@ fn apply(index: &Writing, change: &Change) -> Result<()> {
 /// Makes changes as the only writer, who sees all that came before.
 pub struct Pen<'a> {
     pub index: &'a Writing<'a>,
-    home: &'a Home,
-    journal: Option<Writer>,
+    /// They reach the journal only if all the changes succeed.
+    lines: Vec<String>,
 }
 
 impl Pen<'_> {
     pub fn record(&mut self, event: Change) -> Result<()> {
-        let (path, record) = (self.home.memory_journal(), Record { time: crate::units::now(), event });
-        let journal = match &mut self.journal {
-            Some(journal) => journal,
-            none => none.insert(Writer::open(&path)?),
-        };
-        journal.append(serde_json::to_string(&record).at(&path)?)?;
+        let record = Record { time: crate::units::now(), event };
+        self.lines.push(serde_json::to_string(&record).at(CURSOR)?);
         apply(self.index, &record.event)
     }
 }
@@ -91,9 +87,11 @@ impl Pen<'_> {
 pub fn write<T>(home: &Home, index: &Index, change: impl FnOnce(&mut Pen) -> Result<T>) -> Result<T> {
     index.write(|index| {
         catch_up(home, index)?;
-        let mut pen = Pen { index, home, journal: None };
+        let mut pen = Pen { index, lines: Vec::new() };
         let outcome = change(&mut pen)?;
-        if let Some(journal) = &mut pen.journal {
+        if !pen.lines.is_empty() {
+            let mut journal = Writer::open(&home.memory_journal())?;
+            pen.lines.into_iter().try_for_each(|line| journal.append(line).map(drop))?;
             journal.sync()?;
             set_cursor(index, &journal.end)?;
         }

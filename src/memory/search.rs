@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::index::{Hit, Index, Shelf};
 use super::words;
 use crate::error::{Error, Result};
-use crate::gate::mask_secret_shapes;
+use crate::gate::{Secrets, mask_secret_shapes};
 use crate::home::Home;
 use crate::model::embed::{Embedder, Vector};
 use crate::text;
@@ -69,8 +69,9 @@ impl<'a> Search<'a> {
     }
 
     async fn embed(&self, embedder: &Embedder, texts: impl Iterator<Item = &str>) -> Result<Vec<Vector>> {
-        let texts: Vec<_> =
-            texts.map(|whole| text::head(&mask_secret_shapes(whole), MOST_EMBEDDED_BYTES).to_owned()).collect();
+        let keys = Secrets::new(&self.home.env, &crate::model::catalog::key_variables(self.home), |_| false);
+        let masked = |whole| text::head(&mask_secret_shapes(&keys.mask(whole)), MOST_EMBEDDED_BYTES).to_owned();
+        let texts: Vec<_> = texts.map(masked).collect();
         (self.before_embedding)(embedder.id(), texts.len())?;
         embedder.embed(&texts, Duration::from_secs(if self.effort == Effort::Quick { 5 } else { 120 })).await
     }

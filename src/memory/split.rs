@@ -7,6 +7,7 @@ use super::syntax;
 pub const MOST_BYTES: usize = 800;
 /// A shorter definition shares its passage with the next.
 const SHORT: usize = 120;
+const MOST_NAME_BYTES: usize = 200;
 const PROSE: &str = "md markdown mdx txt text rst adoc org tex pdf";
 const OTHER_CODE: &str = "c h cc cpp hpp cs java kt scala swift rb php lua luau sh bash sql proto";
 
@@ -40,9 +41,15 @@ pub fn passages(name: &str, text: &str) -> Vec<Entry> {
     for (at, line) in lines.iter().enumerate() {
         let length = passages.last().filter(|_| open).map_or(0, |passage| passage.text.len());
         while let Some((_, name)) = cuts.next_if(|(start, _)| *start <= at) {
+            let name = crate::text::head(&name, MOST_NAME_BYTES);
             title = format!("{stem} > {name}");
             open &= in_code && length < SHORT;
-            passages.last_mut().filter(|_| open).into_iter().for_each(|passage| passage.title += &format!(", {name}"));
+            passages
+                .last_mut()
+                .filter(|_| open)
+                .into_iter()
+                .filter(|passage| passage.title.len() < 2 * MOST_NAME_BYTES)
+                .for_each(|passage| passage.title += &format!(", {name}"));
         }
         if at == 0 || lines[at - 1].trim().is_empty() {
             let paragraph = lines[at..]

@@ -27,9 +27,19 @@ impl Gist {
             .flat_map(|c| if words::is_unspaced(c) { [' ', c, ' '] } else { [c, '\0', '\0'] })
             .filter(|c| *c != '\0')
             .collect();
-        let all = || spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
-        let carries = |word: &&str| !(NEGATIONS.contains(word) || HELPERS.contains(word) || words::is_common(word));
-        let singular = |word: &str| word.strip_suffix('s').filter(|stem| stem.len() > 2).unwrap_or(word).to_owned();
+        let all = || {
+            spaced
+                .split(|c: char| !c.is_alphanumeric() && c != '.')
+                .map(|word| word.trim_matches('.'))
+                .filter(|word| !word.is_empty())
+        };
+        let carries = |word: &&str| {
+            !(NEGATIONS.contains(word) || HELPERS.contains(word) || (words::is_common(word) && *word != "on"))
+        };
+        let singular = |word: &str| match word.strip_suffix('s').filter(|stem| stem.len() > 2) {
+            Some(stem) => stem.strip_suffix("ie").map_or(stem.into(), |stem| format!("{stem}y")),
+            None => word.to_owned(),
+        };
         Self {
             words: all().filter(carries).map(singular).collect(),
             negated: all().filter(|word| NEGATIONS.contains(word)).count() % 2 == 1,
@@ -68,6 +78,9 @@ mod tests {
         let cases = [
             ("The staging database listens on port 6543.", "The staging database listens on port 5432", true),
             ("Deploys go out on Fridays.", "Deploys never go out on Fridays.", true),
+            ("Debug logging is on", "Debug logging is off", true),
+            ("Python version is 3.11", "Python version is 3.11.4", true),
+            ("The API doesn’t retry", "The API retries", true),
             ("Always use tabs.", "Don't use tabs.", true),
             ("The timeout is 30s", "The timeout is 60s", true),
             ("数据库端口是5432", "数据库端口是6543", true),

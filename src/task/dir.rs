@@ -26,6 +26,14 @@ pub fn output_name(name: impl std::fmt::Display) -> String {
     format!("{TOOL_OUTPUTS}/{name}.txt")
 }
 
+/// Whether a task directory has more than the files through which eva and its caller speak.
+pub fn holds_callers_files(dir: &Path) -> bool {
+    let is_evas = |name: &str| {
+        name.starts_with('.') || WRITTEN.into_iter().chain(super::mail::reserved_names()).any(|own| own == name)
+    };
+    dir.read_dir().into_iter().flatten().flatten().any(|entry| !is_evas(&entry.file_name().to_string_lossy()))
+}
+
 /// A task directory that this process has locked.
 pub struct TaskDir {
     pub path: PathBuf,

@@ -112,9 +112,9 @@ fn remember(invocation: &Invocation, text: &str, for_project: bool, ttl: Option<
     .to_owned();
     task.record(Event::Remembered { id: fact.id, proposed: fact.state == State::Proposed })?;
     let active = conflicts.iter().filter(|other| other.state == State::Active).take(3);
-    told.extend(
-        active.map(|other| format!("\nIt may conflict with this, which stays beside it: {}", recall::quote(other))),
-    );
+    told.extend(active.map(|other| {
+        format!("\nIt may conflict with this, which stays beside it: {}", recall::quote(other, recall::MOST_BESIDE))
+    }));
     Ok(told.into())
 }
 
@@ -155,7 +155,7 @@ pub fn approve_if_verified(task: &Task) -> Result<()> {
     let facts = Facts::new(&task.home, &index)?;
     for (id, _) in &state.remembered {
         if let Some(fact) = facts.get(id)?.filter(|fact| fact.state == State::Proposed)
-            && facts.conflicts(&fact)?.is_empty()
+            && !facts.is_contested(&fact)?
         {
             facts.decide(id, "policy", true)?;
         }

@@ -3,21 +3,25 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
-use crate::gate::mask_secret_shapes;
+use crate::gate::{Verdict, level, mask_secret_shapes};
 use crate::memory::facts::{self, Fact, Facts, Scope};
 use crate::memory::index::Hit;
 use crate::memory::search::{Effort, Search};
 use crate::memory::{self, knowledge, past, words};
-use crate::sandbox::Access;
-use crate::task::Task;
+use crate::sandbox::git::Repository;
+use crate::sandbox::{Access, Level};
 use crate::task::event::Event;
 use crate::task::state::State;
+use crate::task::{Task, dir};
 use crate::text;
 
 /// A hit is worth showing unasked if it has this share of the best one's score.
 const NEAR_THE_BEST: f64 = 0.4;
 /// A passage needs no words in common with the task if its vector is this alike.
 const ALIKE: f64 = 0.45;
+
+/// Of a fact that is shown beside another.
+pub const MOST_BESIDE: usize = 250;
 
 pub struct Recall<'a> {
     pub task: &'a Task,
@@ -46,9 +50,9 @@ pub fn own_scope(task: &Task) -> Scope {
     }
 }
 
-pub fn quote(fact: &Fact) -> String {
+pub fn quote(fact: &Fact, bytes: usize) -> String {
     let source = if fact.source == facts::PERSON { "a person".into() } else { format!("task {}", fact.source) };
-    format!("{} ({}, from {source})", text::one_line(&fact.text, facts::MOST_BYTES), fact.day())
+    format!("{} ({}, from {source})", text::one_line(&fact.text, bytes), fact.day())
 }
 
 impl<'a> Recall<'a> {
@@ -112,7 +116,14 @@ impl<'a> Recall<'a> {
         let (hits, mut found) = (self.search.find_on(&shelves, 2 * most).await?, Vec::new());
         for hit in hits.iter().filter(|hit| self.is_near(hit, hits[0].score)) {
             let is_news = |fact: &Fact| {
-                fact.state == facts::State::Active && !(fact.pinned && self.search.effort == Effort::Quick)
+                let is_open = || {
+                    fact.source == self.task.origin.id
+                        || State::load(&self.task.home.task_journal(&fact.source))
+                            .is_ok_and(|author| self.reaches_all_of(&author))
+                };
+                fact.state == facts::State::Active
+                    && !(fact.pinned && self.search.effort == Effort::Quick)
+                    && (!own || is_open())
             };
             found.extend(
                 facts.get(&hit.entry.source)?.filter(is_news).map(|fact| (hit.score * (1.0 + fact.confidence), fact)),
@@ -124,10 +135,14 @@ impl<'a> Recall<'a> {
             if shown.contains(&fact.id) || lines.len() == most {
                 continue;
             }
-            let mut text = format!("- {}", quote(&fact));
-            for other in facts.conflicts(&fact)?.into_iter().filter(|other| other.state == facts::State::Active).take(2)
+            let mut text = format!("- {}", quote(&fact, facts::MOST_BYTES));
+            for other in facts
+                .conflicts(&fact)?
+                .into_iter()
+                .filter(|other| other.state == facts::State::Active && shelves.contains(&other.scope.shelf()))
+                .take(2)
             {
-                text += &format!("\n  This may conflict with: {}", quote(&other));
+                text += &format!("\n  This may conflict with: {}", quote(&other, MOST_BESIDE));
                 shown.push(other.id);
             }
             lines.push(Line { cites: fact.id, text });
@@ -163,21 +178,26 @@ impl<'a> Recall<'a> {
         Ok(hits.iter().filter(bears).map(line).collect())
     }
 
-    /// An answer may quote whatever its task could reach, so that must be within this one's reach too.
-    pub async fn past_tasks(&self, most: usize) -> Result<Vec<Line>> {
-        let ours = self.task.gate.chain().clone();
-        let is_within = |past: &State| {
-            let mut theirs = past.settings.chain();
-            past.grants.iter().for_each(|grant| theirs.grant(grant));
-            let paths = theirs
-                .listed_paths(&past.origin.workspace)
-                .into_iter()
-                .map(PathBuf::from)
-                .chain([past.origin.workspace.clone()]);
-            past.origin.id != self.task.origin.id
-                && self.task.gate.offers("read")
+    /// An answer or a note may quote whatever its task could reach, so that must be within this one's reach too.
+    fn reaches_all_of(&self, past: &State) -> bool {
+        let (ours, mut theirs) = (self.task.gate.chain().clone(), past.settings.chain());
+        past.grants.iter().for_each(|grant| theirs.grant(grant));
+        let workspace = &past.origin.workspace;
+        let checkout = Repository::around(workspace, &self.task.home.user).map(|repository| repository.top);
+        let mut paths =
+            theirs.listed_paths(workspace).into_iter().map(PathBuf::from).chain(checkout).chain([workspace.clone()]);
+        level(&ours) == Level::Off
+            || (level(&theirs) != Level::Off
+                && ours.judge("read") <= theirs.judge("read").max(Verdict::Ask)
                 && ours.reaches_all_of(&theirs)
-                && paths.into_iter().all(|path| self.may_read(&path))
+                && paths.all(|path| self.may_read(&path)))
+    }
+
+    pub async fn past_tasks(&self, most: usize) -> Result<Vec<Line>> {
+        let is_within = |past: &State| {
+            past.origin.id != self.task.origin.id
+                && self.reaches_all_of(past)
+                && (self.may_read(&past.origin.dir) || !dir::holds_callers_files(&past.origin.dir))
         };
         let line = |past: State| {
             let (input, answer) = (

@@ -97,3 +97,25 @@ fn vectors_find_what_has_other_words_and_their_absence_leaves_the_words() {
     let (prompt, said) = world.prompt("Is the automobile red?", &[]);
     assert!(prompt.contains("is red") && said.contains("words alone"));
 }
+
+#[test]
+fn a_later_rule_above_the_folder_takes_a_file_out_and_no_part_of_a_private_key_goes_in() {
+    let world = World::new();
+    let key = format!("-----BEGIN {0} KEY-----\n{1}-----END {0} KEY-----", "PRIVATE", "MIIE walrus\n".repeat(200));
+    put(world.work.join("docs/a.md"), format!("{key}\n\n# Zoo\nwalrus"));
+    world.sh("git init -q; echo walrus tusks > docs/b.md");
+    world.eva(&["knowledge", "add", "docs"]);
+    assert_eq!(found(&world, "walrus"), ["docs/a.md:204", "docs/b.md:1"]);
+    world.sh("echo docs/b.md > .gitignore");
+    assert_eq!(found(&world, "walrus"), ["docs/a.md:204"]);
+}
+
+#[test]
+fn passages_that_a_task_may_not_read_do_not_crowd_out_those_that_it_may() {
+    let world = World::new();
+    world.sh("mkdir ../all ../all/closed ../all/open; cd ../all; for n in $(seq 60); do echo Refund policy. > closed/$n.md; done
+        echo The refund policy allows thirty days for most goods. > open/a.md");
+    world.eva(&["knowledge", "add", "../all"]);
+    let (prompt, _) = world.prompt("What is the refund policy?", &["--workspace", "../all/open"]);
+    assert!(prompt.contains("thirty days") && !prompt.contains("closed/"));
+}

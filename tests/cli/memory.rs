@@ -158,10 +158,81 @@ fn past_tasks_are_found_unless_they_could_reach_more() {
 }
 
 #[test]
+fn what_eva_adds_to_an_input_does_not_choose_the_facts() {
+    let world = World::new();
+    add(&world, &["The schedule is kept on paper."]);
+    add(&world, &["The report goes to the board."]);
+    let (prompt, _) = world.prompt("Write the report.\n\n[eva: this is the run of the schedule.]", &[]);
+    assert!(prompt.contains("the board") && !prompt.contains("on paper"));
+}
+
+#[test]
 fn an_empty_memory_opens_no_database() {
     let world = World::new();
     world.prompt("Go.", &[]);
     assert!(!world.home.join("search.db").exists());
     add(&world, &["Now there is one."]);
     assert!(world.home.join("search.db").exists());
+}
+
+#[test]
+fn a_note_or_an_answer_does_not_carry_what_a_later_task_may_not_read() {
+    let world = World::new();
+    world.sh("mkdir ../private ../job; echo 42 > ../job/payroll.csv");
+    let wide = world.policy("[files]\nread = ['../private']");
+    world.results([remember("agent", "The payroll is 41.")], &[&wide]);
+    put(world.home.join("policies/bare.toml"), "[sandbox]\nlevel = 'off'");
+    for (answer, flags) in
+        [("payroll 42", ["--task-dir=../job", "--input=Sum."]), ("payroll 43", ["run", "--policy=bare"])]
+    {
+        let _model = world.model([say(answer)]);
+        assert_eq!(world.eva(&[&flags[..], &["Sum."][..usize::from(flags[0] == "run")]].concat()).code, 0);
+    }
+    assert!(world.results([recall("payroll")], &[])[0].starts_with("Nothing"));
+    assert_has(&world.results([recall("payroll")], &[&wide])[0], &["payroll is 41"]);
+    assert_has(&world.results([recall("payroll")], &["--policy=bare"])[0], &["payroll 43"]);
+    assert_has(&world.results([recall("payroll")], &[&world.policy("[files]\nread = ['../job']")])[0], &["payroll 42"]);
+}
+
+#[test]
+fn what_a_person_has_said_or_unsaid_binds_agents_in_every_scope() {
+    let world = World::new();
+    put(world.home.join("policies/default.toml"), "[memory]\napprove_verified = true");
+    add(&world, &["--everywhere", "Never push to main."]);
+    add(&world, &["The staging database listens on port 6543."]);
+    world.sh(&format!(
+        "seq -f 'The staging database has table t%g and view v1 besides an index' 30 | {EVA} memory add - >/dev/null"
+    ));
+    world.eva(&["memory", "forget", &add(&world, &["--everywhere", "Skip the tests."])]);
+    let wrong = add(&world, &["Fridays are free."]);
+    assert_eq!(
+        ["Fridays are busy.", "The staging database listens on port 6543"]
+            .map(|text| world.eva(&["memory", "edit", &wrong, text]).code),
+        [0, 2]
+    );
+    let said = [
+        "Always push to main.",
+        "The staging database listens on port 5432.",
+        "Cats purr.",
+        "Skip the tests.",
+        "Fridays are free.",
+    ];
+    let told = world.results(
+        said.map(|text| remember("project", text)).into_iter().chain([remember("agent", said[3])]),
+        &["--done-when", "true"],
+    );
+    assert!(told[3..].iter().all(|told| told.contains("rejected")));
+    assert_eq!(Vec::from_iter(world.rows(&["approve"]).iter().map(|row| row["text"].clone())), said[..2]);
+    assert_has(&world.prompt("Do cats purr?", &[]).0, &["Cats purr."]);
+}
+
+#[test]
+fn a_batch_that_is_refused_stores_nothing() {
+    let world = World::new();
+    let pin = |count: u32| world.sh(&format!("seq -f %0900g {count} | {EVA} memory add --pin - || true"));
+    pin(3);
+    assert_eq!(world.rows(&["memory", "list"]).len(), 0);
+    pin(2);
+    assert_eq!(world.rows(&["memory", "list"]).len(), 2);
+    assert_eq!(world.eva(&["memory", "add", "--pin", "--everywhere", &"a".repeat(900)]).code, 2);
 }
