@@ -206,6 +206,17 @@ pub fn read_named(file: &Path, may_read: MayRead) -> crate::error::Result<Option
     optional(open_file(&real).and_then(|opened| text::read(opened, text::SETTINGS_LIMIT))).input_at(file)
 }
 
+/// Takes `.` and `..` out by the names alone, so that paths can be compared by their starts.
+pub fn without_dots(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut plain, part| {
+        match part {
+            Component::ParentDir => drop(plain.pop()),
+            part => plain.push(part),
+        }
+        plain
+    })
+}
+
 /// The link-free absolute form of a path that may start at the current directory.
 pub fn absolute(path: &Path) -> io::Result<PathBuf> {
     let path = resolve(&std::path::absolute(path)?).path;

@@ -2,6 +2,8 @@
 
 pub mod cli;
 
+pub mod harness;
+
 pub mod reflect;
 
 pub mod agent;

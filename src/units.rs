@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -62,11 +63,24 @@ fn parse_text_or_number<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(des
 
 /// The present as RFC 3339, in UTC.
 pub fn now() -> String {
-    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
+    after(Duration::ZERO)
+}
+
+pub fn after(span: Duration) -> String {
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_epoch() + span).to_string()
+}
+
+/// How far a scenario's clock is ahead of the machine's.
+static AHEAD_MICROS: AtomicI64 = AtomicI64::new(0);
+
+pub fn set_clock(seconds: f64) {
+    let real = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+    AHEAD_MICROS.store(((seconds - real) * 1e6) as i64, Ordering::Relaxed);
 }
 
 pub fn since_epoch() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    let real = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+    Duration::from_micros(real.saturating_add_signed(AHEAD_MICROS.load(Ordering::Relaxed)))
 }
 
 /// A name that sorts by age: the time in milliseconds, then 32 random bits.

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
 mod adapters;
+mod harness;
 mod memory;
 mod reflect;
 #[path = "../../tests/support/mod.rs"]
@@ -30,6 +31,7 @@ fn main() {
         ("limited", limited),
         ("memory", memory::large),
         ("writers", memory::writers),
+        ("packs", harness::packs),
         ("unused", adapters::unused),
         ("calls", adapters::calls),
         ("react", reflect::react),

@@ -66,8 +66,9 @@ pub async fn send(method: Method, url: Url, mut headers: HeaderMap, body: Option
     if body.is_some() {
         headers.entry("content-type").or_insert(HeaderValue::from_static("application/json"));
     }
+    let client = http::client_for(&url).map_err(Failure::futile)?;
     let request = async {
-        let request = http::client_for(&url).build()?.request(method, url.clone()).headers(headers);
+        let request = client.build()?.request(method, url.clone()).headers(headers);
         body.into_iter().fold(request, |request, body| request.body(body)).send().await
     };
     let response = request.await.map_err(|error: reqwest::Error| {

@@ -67,6 +67,7 @@ impl Session {
         let (service, server) = if adapter.manifest.url.is_some() {
             let (url, headers) = http::target(adapter).map_err(|failure| (failure, false))?;
             let client = crate::model::http::client_for(&url)
+                .map_err(|error| (Failure::futile(error), false))?
                 .default_headers(headers)
                 .build()
                 .map_err(|error| (Failure::futile(error), false))?;

@@ -1,6 +1,7 @@
 //! Capabilities from outside. Each is a manifest in the home, and starts on first use in a sandbox of its own.
 
 mod command;
+mod double;
 pub mod http;
 pub mod import;
 pub mod manifest;
@@ -119,6 +120,8 @@ pub struct Adapter {
     pub variables: BTreeMap<String, String>,
     home: Rc<Home>,
     offer: Offer,
+    /// In a scenario: the tools that doubles answer for, in place of its transport.
+    doubled: std::collections::BTreeSet<String>,
     last_words: command::LastWords,
     session: RefCell<Option<Rc<mcp::Session>>>,
 }
@@ -141,7 +144,7 @@ impl Adapters {
             return Ok(Some(known.clone()));
         }
         let Some(manifest) = Manifest::load(&task.home, name)? else { return Ok(None) };
-        let adapter = Rc::new(Adapter::new(task, manifest));
+        let adapter = Rc::new(Adapter { doubled: double::tools(task, name)?, ..Adapter::new(task, manifest) });
         self.0.borrow_mut().insert(name.into(), adapter.clone());
         Ok(Some(adapter))
     }
@@ -173,6 +176,7 @@ impl Adapter {
             variables,
             home,
             offer,
+            doubled: Default::default(),
             last_words: Default::default(),
             session: None.into(),
         }
@@ -190,12 +194,15 @@ impl Adapter {
     /// For a server, this starts it.
     pub async fn offers(&self, permit: &Permit<Use>) -> Result<Vec<Offer>, Failure> {
         match self.is_server() {
+            true if self.is_doubled() => {
+                Ok(self.doubled.iter().map(|tool| Offer { tool: tool.clone(), ..Offer::default() }).collect())
+            }
             true => self.guarded(async { self.session(permit).await?.offers().await }).await,
             false => Ok(vec![self.offer.clone()]),
         }
     }
 
-    /// `key` is the same for as long as the same call has not succeeded.
+    /// `key` is the same for as long as the same call has not succeeded. `script` is the transport for Lua and for doubles.
     pub async fn call(
         &self,
         permit: &Permit<Use>,
@@ -219,6 +226,7 @@ impl Adapter {
         let mut reply = self
             .guarded(async {
                 match self.manifest.transport {
+                    _ if self.is_doubled() => script(arguments).await,
                     Transport::Command => command::run(self, permit, &self.manifest.command, arguments, key).await,
                     Transport::Http => http::call(self, permit, arguments, key).await,
                     Transport::Mcp => self.session(permit).await?.call(tool, arguments, key).await,
@@ -304,12 +312,11 @@ impl Adapter {
                 )));
             }
         }
-        let timeout = self.manifest.timeout();
-        let late = |_| Failure::new(Retry::Risky, format!("it timed out after {}, and was stopped", Span(timeout)));
-        let mut failure = match tokio::time::timeout(timeout, work).await.map_err(late).flatten() {
-            Ok(value) => return Ok(value),
-            Err(failure) => failure,
-        };
+        let mut failure =
+            match tokio::time::timeout(self.manifest.timeout(), work).await.map_err(|_| self.late()).flatten() {
+                Ok(value) => return Ok(value),
+                Err(failure) => failure,
+            };
         let is_dead = self.session.borrow().as_ref().is_some_and(|session| session.is_dead());
         if failure.retry == Retry::Risky || is_dead {
             self.end(false).await;
@@ -321,6 +328,10 @@ impl Adapter {
         let retry =
             if failure.retry == Retry::Risky && self.manifest.idempotent { Retry::Worthwhile } else { failure.retry };
         Err(Failure::new(retry, self.secrets.mask(failure.cause)))
+    }
+
+    fn late(&self) -> Failure {
+        Failure::new(Retry::Risky, format!("it timed out after {}, and was stopped", Span(self.manifest.timeout())))
     }
 
     /// One of `concurrency` places among all the tasks of this home.

@@ -23,7 +23,8 @@ const MODEST_WINDOW: u64 = 32_000;
 pub async fn run(agent: &Agent, script: &Script) -> Result<String, Halt> {
     let task = &agent.task;
     let mut host = Host { agent, earlier: task.answered_so_far()?.into() };
-    let seed = u32::from_str_radix(crate::text::tail(&task.origin.id, 7), 16).unwrap_or_default() as i32;
+    let staged = task.double("eva.seed", &Value::Null)?.and_then(|double| double.answer?.as_i64());
+    let seed = if task.home.stage.is_some() { staged.unwrap_or_default() as i32 } else { task.origin.seed() };
     let mut machine = Machine::start(script.clone(), Setup { seed, ..Setup::new(&FUNCTIONS) }).at("Lua")?;
     let argument =
         json!({"input": task.state().script_input.trim_end_matches('\n'), "round": task.state().script_round});
@@ -105,8 +106,12 @@ impl Host<'_> {
     /// Leaves the result in the journal, so that the script sees the same now as in a later run.
     async fn perform(&self, call: &Call) -> Result<(), Halt> {
         let task = &self.agent.task;
+        let staged =
+            call.name.starts_with("eva.").then(|| task.double(&call.name, &Value::Null)).transpose()?.flatten();
         let value = match &*call.name {
+            _ if let Some(value) = staged.and_then(|double| double.answer) => value,
             "eva.log" => Value::Null,
+            "eva.now" if let Some(stage) = &task.home.stage => json!(stage.now()?),
             "eva.now" => json!(crate::units::since_epoch().as_millis() as f64 / 1000.0),
             "eva.idle" => json!(index::idle(&task.home, crate::units::since_epoch().as_secs_f64())?),
             "eva.window" => json!(self.agent.models.window(task)?.unwrap_or(MODEST_WINDOW)),

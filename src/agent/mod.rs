@@ -10,6 +10,7 @@ mod model_loop;
 mod pack;
 mod prompt;
 mod request;
+mod scripted;
 mod verify;
 mod watch;
 
@@ -45,7 +46,9 @@ pub struct Agent {
 impl Agent {
     /// Checks all that the caller gave, and only then takes the task on.
     pub fn open(home: Rc<Home>, launch: Launch, progress: Progress) -> Result<Self> {
-        let mut prepared = Prepared::new(home.clone(), &launch, crate::script::source::load)?;
+        let mut prepared = Prepared::new(home.clone(), &launch, |name, base, may_read| {
+            crate::script::source::load(&home.confine(name.into()).to_string_lossy(), base, may_read)
+        })?;
         let watcher = Watcher::new()?;
         let stopping = prepared.dir.folder.stat(dir::STOP).is_some();
         if !stopping {

@@ -7,8 +7,8 @@ use crate::error::Result;
 use crate::gate::Usage;
 use crate::model::{BYTES_PER_TOKEN, Completion, Fault, FaultKind, Model, Prompt, Request, ToolSpec, catalog};
 use crate::task::conversation::{Inputs, Text, Turn};
-use crate::task::event::{Event, Halt, Purpose, Rewrite};
-use crate::task::{Prepared, Task};
+use crate::task::event::{Event, Halt, MessageKind, Purpose, Rewrite};
+use crate::task::{Prepared, Task, mail};
 
 const FIRST_DELAY: Duration = Duration::from_millis(500);
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
@@ -51,7 +51,11 @@ impl Models {
         let inherited = settings.inherited.as_ref().and_then(|inherited| inherited.model.as_deref());
         let named = settings.model_flag.as_deref().or(settings.spec.model.as_deref()).or(inherited);
         let all = catalog::choose(home, named, settings.model.as_deref()).and_then(|first| {
-            [&first].into_iter().chain(home.config.fallback.iter().filter(|id| **id != first)).map(find).collect()
+            [&first]
+                .into_iter()
+                .chain(home.config.fallback.iter().filter(|id| **id != first && home.stage.is_none()))
+                .map(find)
+                .collect()
         });
         Self { all, current: Cell::new(0), trimming_named: Cell::new(false) }
     }
@@ -164,15 +168,22 @@ impl Models {
             }
         };
         let (tokens, request_bytes) = (reserved.input_tokens, request.bytes());
-        let (completion, synced) =
-            tokio::join!(model.complete(&permit, request, reserved, self.window(task)?), task.sync_meanwhile());
-        synced?;
+        let purpose = if let Question::Alone(purpose, _) = question { purpose } else { Purpose::Turn };
+        let (completion, late) = match super::scripted::complete(task, purpose, reserved)? {
+            Some(scripted) => scripted,
+            None => {
+                let (completion, synced) =
+                    tokio::join!(model.complete(&permit, request, reserved, self.window(task)?), task.sync_meanwhile());
+                synced.map(|()| (completion, None))?
+            }
+        };
         permit.used.set(completion.as_ref().map_or_else(|fault| fault.usage, |whole| whole.usage));
         match completion {
             Ok(Completion { reply, usage, trimmed_to }) => {
                 let text = task.secrets.mask(&reply.text).into_owned();
-                let purpose = if let Question::Alone(purpose, _) = question { purpose } else { Purpose::Turn };
                 task.record(Event::ModelReplied { purpose, reply, usage, request_bytes })?;
+                late.map(|text| mail::deliver(task, MessageKind::Instruction, text, crate::units::new_id()))
+                    .transpose()?;
                 if let Some(counted) = trimmed_to.filter(|_| !self.trimming_named.replace(true)) {
                     let cure = "Give the server a larger context, and set context_tokens in config.toml";
                     task.notice(format!("the server counted {counted} of about {tokens} tokens: it seems to trim (truncate) the prompt. {cure}"))?;

@@ -128,12 +128,24 @@ async fn run_commands(task: &Task) -> Result<Vec<Evidence>, Halt> {
                 .admit_by(judges, Request { tool, approved: true, journal: &journal }, check)
                 .map_err(|refusal: Refusal| refusal.into())
         };
-        let finished = shell::execute(task, admit).await.map_err(|error| match error {
+        let unrun = |error| match error {
             ToolError::Halt(halt) => halt,
-            ToolError::Denied(reason) | ToolError::Failed(reason) => {
+            ToolError::Denied(reason) | ToolError::Failed(reason) | ToolError::Doubled(reason) => {
                 Halt::Unverified(format!("a check could not run: {reason}"))
             }
-        })?;
+        };
+        if let Some(outcome) =
+            task.double("check", &serde_json::json!({"command": command}))?.map(|double| double.outcome())
+        {
+            admit().map_err(unrun)?;
+            evidence.push(Evidence {
+                check: command.clone(),
+                passed: outcome.is_ok(),
+                output: outcome.unwrap_or_else(|output| output),
+            });
+            continue;
+        }
+        let finished = shell::execute(task, admit).await.map_err(unrun)?;
         let (passed, ending) = (finished.succeeded(), finished.ending().join("; "));
         let output = task.secrets.mask(String::from_utf8_lossy(&finished.stdout.into_bytes()).into_owned());
         evidence.push(Evidence {

@@ -13,6 +13,7 @@ mod map;
 mod mcp;
 mod memory;
 mod output;
+mod record;
 mod reflect;
 mod reply;
 mod run;
@@ -20,6 +21,7 @@ mod schedule;
 mod service;
 mod skill;
 mod stop;
+mod test;
 mod wait;
 
 use std::path::{Path, PathBuf};
@@ -96,6 +98,12 @@ enum Command {
     Knowledge(knowledge::Arguments),
     /// List or search skills
     Skill(skill::Arguments),
+    /// Run scenario packs, with no model, key or network
+    Test(test::Arguments),
+    /// Write a task that has ended as a scenario pack
+    Record(record::Record),
+    /// Show a task's run again without a model or an effect, and where it would now go differently
+    Replay(record::Replay),
     /// Let other agents hand tasks to eva
     #[command(subcommand)]
     Mcp(mcp::Command),
@@ -129,6 +137,10 @@ pub fn main() -> ExitCode {
         Some("__warden") => return crate::sandbox::warden_main(),
         Some("__convert") => return crate::convert::convert_main(&words.next().unwrap_or_default()),
         Some("__task") => in_runtime(run::ordered()),
+        Some("__scenario") => in_runtime(async {
+            let verdict = crate::harness::play::main(words.next().as_deref() == Some("narrate"), words.next()).await;
+            output::print([serde_json::json!(verdict)]).map(|()| 0)
+        }),
         _ => in_runtime(dispatch(Cli::parse())),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
@@ -173,6 +185,9 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Some(Command::Mcp(command)) => Box::pin(mcp::run(place.home()?, command)).await,
         Some(Command::Memory(arguments)) => memory::run(place.home()?, arguments).await,
         Some(Command::Knowledge(arguments)) => knowledge::run(place.home()?, arguments).await,
+        Some(Command::Test(arguments)) => test::run(place.home()?, arguments),
+        Some(Command::Record(arguments)) => record::record(place.home()?, arguments),
+        Some(Command::Replay(arguments)) => record::replay(place.home()?, arguments),
         Some(Command::Ls(arguments)) => ls::run(place.home()?, arguments),
         Some(Command::Log(arguments)) => log::run(place.home()?, arguments),
         Some(Command::Approve(arguments)) => approve::run(place.home()?, arguments, true).await,

@@ -190,7 +190,10 @@ impl Gate {
         let plan = self.plan()?;
         let given =
             path.strip_prefix("$TMPDIR").map_or_else(|_| expand(path, &self.home.user), |rest| plan.scratch.join(rest));
-        let path = resolve(&plan.workspace.join(given)).path;
+        let given = plan.workspace.join(given);
+        let staged =
+            self.home.stage.iter().find(|stage| !given.starts_with(&stage.root)).map(|stage| stage.confine(&given));
+        let path = resolve(&staged.filter(|staged| plan.view.access(staged) > Access::None).unwrap_or(given)).path;
         // Commands know the private folder as /tmp. Where something real stands under the same first
         // name, the path means that instead, and a write must not seem to have reached it.
         let private = path.strip_prefix("/tmp").ok().filter(|rest| {
@@ -202,7 +205,7 @@ impl Gate {
 
     /// The real path that a grant would open, unless no task may have it.
     pub fn grantable(&self, path: &Path) -> Result<PathBuf, Refusal> {
-        match resolve(&self.place.cwd.join(expand(path, &self.home.user))).path {
+        match resolve(&self.home.confine(self.place.cwd.join(expand(path, &self.home.user)))).path {
             path if path.starts_with(&self.home.path) || path.starts_with("/proc") => {
                 Err(Refusal::Denied(format!("{} is closed to every task. Do without it.", path.display())))
             }
@@ -248,7 +251,11 @@ impl Gate {
 impl Chain {
     pub(super) async fn addresses(&self, url: &Url) -> Result<io::Result<Vec<SocketAddr>>, Refusal> {
         let (host, port) = self.check_host(url)?;
-        let found: Vec<_> = match tokio::net::lookup_host(format!("{host}:{port}")).await {
+        let look_up = async {
+            crate::home::stage::online()?;
+            tokio::net::lookup_host(format!("{host}:{port}")).await
+        };
+        let found: Vec<_> = match look_up.await {
             Ok(found) => found.collect(),
             Err(error) => return Ok(Err(error)),
         };

@@ -96,15 +96,24 @@ impl Policy {
         let mut policy = Self { name: name.into(), ..Self::default() };
         policy.absorb(name, base, home, may_read)?;
         policy.rules.files.place(workspace, home);
+        // A pack may come from anybody.
+        policy.rules.sandbox.level.take_if(|level| *level == Level::Off && home.stage.is_some());
         Ok(policy)
+    }
+
+    pub fn is_path(name: &str) -> bool {
+        name.contains('/') || name.ends_with(".toml")
     }
 
     /// Adds what `name` says, after what it extends.
     fn absorb(&mut self, name: &str, base: &Path, home: &Home, may_read: MayRead) -> Result<()> {
-        let is_path = name.contains('/') || name.ends_with(".toml");
+        let is_path = Self::is_path(name);
         let folder = home.path.join("policies");
-        let file =
-            if is_path { base.join(expand(name.as_ref(), &home.user)) } else { folder.join(format!("{name}.toml")) };
+        let file = if is_path {
+            home.confine(base.join(expand(name.as_ref(), &home.user)))
+        } else {
+            folder.join(format!("{name}.toml"))
+        };
         // The home's file of a built-in's name extends that built-in.
         let text = if self.sources.contains(&file) {
             None
@@ -207,14 +216,7 @@ impl Files {
     /// Makes every path absolute.
     pub fn place(&mut self, workspace: &Path, home: &Home) {
         for path in self.read.iter_mut().chain(&mut self.write) {
-            // Paths are compared by their starts, so `..` must go.
-            *path = workspace.join(expand(path, &home.user)).components().fold(PathBuf::new(), |mut plain, part| {
-                match part {
-                    std::path::Component::ParentDir => drop(plain.pop()),
-                    part => plain.push(part),
-                }
-                plain
-            });
+            *path = home.confine(crate::folder::without_dots(&workspace.join(expand(path, &home.user))));
         }
     }
 

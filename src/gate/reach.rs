@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::Chain;
 use crate::folder::{Resolved, Resolver, resolve};
-use crate::home::Home;
+use crate::home::stage::Stage;
+use crate::home::{Env, Home};
 use crate::sandbox::git::{Named, Repository};
 use crate::sandbox::project::Surroundings;
 use crate::sandbox::{Access, Level, Plan, View, cargo, system};
@@ -113,7 +114,11 @@ pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
         workspace: empty.unwrap_or(place.cwd.clone()),
         scratch: scratch.into(),
         env: environment(chain, place, &view, scratch, home),
-        ports: if chain.judge_name("network") <= super::Verdict::Ask { chain.loopback_ports() } else { Vec::new() },
+        ports: if chain.judge_name("network") <= super::Verdict::Ask && home.stage.is_none() {
+            chain.loopback_ports()
+        } else {
+            Vec::new()
+        },
         reserved: place.reserved.iter().filter(|path| view.is_exposed(path)).cloned().collect(),
         protected,
         view,
@@ -196,6 +201,18 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, global
     if !chain.writes_anywhere() {
         view.cap("/".as_ref(), Access::Read);
     }
+    match &home.stage {
+        Some(stage) => view.intersection(around_stage(stage)),
+        None => view,
+    }
+}
+
+/// Outside its root, a scenario reads only what any task of the real home could, whatever its own files say.
+fn around_stage(stage: &Stage) -> View {
+    let [path, user] = stage.real.clone();
+    let real = Home { path, user, env: Env::of_process(), config: Default::default(), stage: None };
+    let mut view = view_from(&Chain(vec![Default::default()]), &stage.root, &real);
+    view.grant(&stage.root, Access::Write);
     view
 }
 

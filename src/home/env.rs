@@ -18,9 +18,13 @@ impl Env {
 
     pub fn load(file: &Path) -> Result<Self> {
         let Self(mut variables) = Self::stored(file)?;
-        let set = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        variables.extend(set.filter(|(_, value)| !value.is_empty()));
+        variables.append(&mut Self::of_process().0);
         Ok(Self(variables))
+    }
+
+    pub fn of_process() -> Self {
+        let set = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        Self(set.filter(|(_, value)| !value.is_empty()).collect())
     }
 
     /// An empty variable counts as unset.

@@ -1,8 +1,10 @@
 //! The home: the one place, besides the command line, that gives authority.
 
 pub mod config;
+pub mod cues;
 pub mod database;
 mod env;
+pub mod stage;
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -19,6 +21,8 @@ pub struct Home {
     pub user: PathBuf,
     pub env: Env,
     pub config: Config,
+    /// Only in a scenario.
+    pub stage: Option<stage::Stage>,
 }
 
 impl Home {
@@ -29,7 +33,7 @@ impl Home {
         let path = named.map_or_else(|| user.join(".eva"), |path| expand(path.as_ref(), &user));
         let path = absolute(&path).input_at(&path)?;
         let (env, config) = (Env::load(&path.join("env"))?, Config::load(&path.join("config.toml"))?);
-        let home = Self { user: absolute(&user).input_at(&user)?, path, env, config };
+        let home = Self { user: absolute(&user).input_at(&user)?, path, env, config, stage: stage::Stage::current()? };
         home.folder("journal")?;
         Ok(home)
     }
@@ -39,6 +43,21 @@ impl Home {
         let path = self.path.join(name);
         DirBuilder::new().recursive(true).mode(0o700).create(&path).at(&path)?;
         Ok(path)
+    }
+
+    /// On a stage, the place that stands for an absolute path.
+    pub fn confine(&self, path: PathBuf) -> PathBuf {
+        self.stage.as_ref().filter(|_| path.is_absolute()).map(|stage| stage.confine(&path)).unwrap_or(path)
+    }
+
+    pub fn set_stage_clock(&self, now: f64) -> Result<()> {
+        self.stage.iter().try_for_each(|stage| stage.set_now(now).map(|()| crate::units::set_clock(now)))
+    }
+
+    pub fn note_on_stage(&self, topic: &str, payload: serde_json::Value) -> Result<()> {
+        let note =
+            stage::Note { at: self.journal().metadata().map_or(0, |found| found.len()), topic: topic.into(), payload };
+        self.stage.iter().try_for_each(|stage| stage.note(&note))
     }
 
     pub fn journal(&self) -> PathBuf {

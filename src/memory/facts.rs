@@ -96,7 +96,7 @@ impl Fact {
             source: source.into(),
             date: now(),
             confidence: if certain { 1.0 } else { 0.5 },
-            expires: ttl.map(|ttl| humantime::format_rfc3339_millis(std::time::SystemTime::now() + ttl.0).to_string()),
+            expires: ttl.map(|ttl| crate::units::after(ttl.0)),
             pinned: false,
             revision: 1,
             by: source.into(),

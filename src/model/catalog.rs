@@ -11,6 +11,9 @@ use crate::home::config::{ModelConfig, Wire};
 
 const MODELS: &str = include_str!("models.toml");
 
+/// The model of a scenario. It needs no key, and no request reaches its address.
+const SCRIPTED: &str = "ollama/scripted";
+
 struct Preset {
     name: &'static str,
     wire: Wire,
@@ -60,7 +63,14 @@ pub fn choose(home: &Home, named: Option<&str>, last: Option<&str>) -> Result<St
         let preset = PRESETS.iter().find(|preset| !preset.default.is_empty() && home.env.get(preset.key).is_some())?;
         Some(format!("{}/{}", preset.name, preset.default))
     };
-    let chosen = named.or(home.env.get("EVA_MODEL")).or(home.config.model.as_deref()).or(last);
+    let chosen = home
+        .stage
+        .as_ref()
+        .map(|_| SCRIPTED)
+        .or(named)
+        .or(home.env.get("EVA_MODEL"))
+        .or(home.config.model.as_deref())
+        .or(last);
     chosen.map(String::from).or_else(by_key).ok_or_else(|| Error::usage("no model is set").hint(SET_UP))
 }
 
@@ -113,7 +123,7 @@ pub fn find(home: &Home, id: &str) -> Result<Model> {
         context_tokens: own.context_tokens.or(shipped.context_tokens),
         max_output_tokens: own.max_output_tokens.or(shipped.max_output_tokens),
         always_limit_output: own.max_output_tokens.is_some() || wire == Wire::Messages,
-        price: own.usd_per_million.or(shipped.usd_per_million),
+        price: own.usd_per_million.or(shipped.usd_per_million).or(home.stage.as_ref().map(|_| Default::default())),
         extra: own.extra,
         stall_timeout: home.config.stall_timeout,
         client: Default::default(),

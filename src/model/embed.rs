@@ -42,7 +42,7 @@ impl Embedder {
         }
         let base = model.url.path().trim_end_matches("/responses").trim_end_matches("/chat/completions").to_owned();
         model.url.set_path(&format!("{base}/embeddings"));
-        let client = http::client_for(&model.url).build().map_err(Error::fault)?;
+        let client = http::client_for(&model.url).map_err(Error::fault)?.build().map_err(Error::fault)?;
         Ok(Some(Self { model, client }))
     }
 

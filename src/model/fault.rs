@@ -70,7 +70,7 @@ impl std::fmt::Display for Fault {
 impl std::error::Error for Fault {}
 
 impl Fault {
-    pub(super) fn new(kind: FaultKind, message: impl ToString) -> Self {
+    pub fn new(kind: FaultKind, message: impl ToString) -> Self {
         Self { kind, message: message.to_string(), wait: None, usage: Usage::default() }
     }
 

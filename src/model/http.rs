@@ -5,7 +5,8 @@ use std::time::Duration;
 use url::{Host, Url};
 
 /// A client for one server. It follows no redirect, which could carry a key or a request elsewhere.
-pub fn client_for(url: &Url) -> reqwest::ClientBuilder {
+pub fn client_for(url: &Url) -> std::io::Result<reqwest::ClientBuilder> {
+    crate::home::stage::online()?;
     let mut builder = reqwest::Client::builder()
         .user_agent(concat!("eva/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(Duration::from_secs(15))
@@ -19,7 +20,7 @@ pub fn client_for(url: &Url) -> reqwest::ClientBuilder {
         Some(Host::Ipv6(address)) => address.is_loopback(),
         other => other == Some(Host::Domain("localhost")),
     };
-    if local { builder.no_proxy() } else { builder }
+    Ok(if local { builder.no_proxy() } else { builder })
 }
 
 pub fn content_type(response: &reqwest::Response) -> String {

@@ -178,7 +178,9 @@ impl Model {
 
     async fn post(&self, body: Vec<u8>) -> Result<reqwest::Response, Fault> {
         if self.client.get().is_none() {
-            let builder = http::client_for(&self.url).read_timeout(self.stall_timeout.0);
+            let builder = http::client_for(&self.url)
+                .map_err(|error| Fault::new(FaultKind::Final, error))?
+                .read_timeout(self.stall_timeout.0);
             let _ =
                 self.client.set(builder.build().map_err(|error| Fault::new(FaultKind::Final, with_sources(&error)))?);
         }

@@ -62,7 +62,7 @@ struct Declared {
 
 async fn boot(shared: &Shared, script: &Script, state: &Value) -> Result<(Machine, Declared), String> {
     let setup = Setup {
-        seed: fastrand::i32(..),
+        seed: crate::script::fresh_seed(),
         memory: 64 << 20,
         patience: Duration::from_secs(5),
         preamble: include_str!("preamble.luau"),

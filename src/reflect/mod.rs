@@ -17,6 +17,7 @@ mod loops;
 pub mod notice;
 mod outcomes;
 mod queue;
+pub mod rehearsal;
 mod runner;
 pub mod schedule;
 mod sources;
@@ -126,7 +127,11 @@ impl Shared {
         let own = || ["reflect", "schedules"].map(|folder| home.path.join(folder)).into();
         let loaded_from = Some(options.paths.clone()).filter(|paths| !paths.is_empty()).unwrap_or_else(own);
         let secrets = Secrets::new(&home.env, &crate::model::catalog::key_variables(&home), |_| false);
-        let (watcher, queue) = (watcher::Watcher::start(), queue::Queue::new(home.config.max_agents.get()));
+        // A scenario must go the same way each time.
+        let (watcher, queue) = match home.stage {
+            Some(_) => (watcher::Watcher::by_hand(), queue::Queue::new(1)),
+            None => (watcher::Watcher::start(), queue::Queue::new(home.config.max_agents.get())),
+        };
         let (activity, scheduler, scan_cost, bell, look_at, closing, ending, worked, code) = Default::default();
         Rc::new(Self {
             home,

@@ -57,6 +57,7 @@ pub fn is_capability(home: &Home, to: &str) -> Result<bool, String> {
         None if manifest::is_name(adapter) => {
             Err(format!("there is no adapter {adapter}, and a webhook starts with http:// or https://"))
         }
+        None if home.stage.is_some() => Ok(false),
         None => http::address(home, to).map(|_| false),
     }
 }
@@ -77,6 +78,9 @@ impl Notice {
         if is_capability(home, &self.to)? {
             let call = json!({"name": self.to, "arguments": message});
             return hands::use_once(home.clone(), home.user.clone(), &self.to, call).await.map(drop);
+        }
+        if home.stage.is_some() {
+            return home.note_on_stage("/trigger/notified", message).map_err(|error| error.to_string());
         }
         let send =
             http::send(reqwest::Method::POST, http::address(home, &self.to)?, Default::default(), Some(&message));

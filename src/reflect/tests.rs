@@ -42,7 +42,7 @@ impl Bench {
     async fn restart(&mut self, now: f64) {
         self.trigger = None;
         let [path, user, cwd] = ["home", "user", "work"].map(|name| self.scratch.path().join(name));
-        let home = Rc::new(Home { path, user, env: Default::default(), config: Default::default() });
+        let home = Rc::new(Home { path, user, env: Default::default(), config: Default::default(), stage: None });
         let lines = self.lines.clone();
         let tell = move |news| lines.borrow_mut().extend(if let News::Line(line) = news { Some(line) } else { None });
         let options = Options { launch: Launch { cwd, ..Launch::default() }, ..Options::default() };
@@ -121,7 +121,7 @@ fn a_year_of_slots_fires_once_each_across_clock_changes_and_restarts() {
             assert_eq!((slots.len(), days.len(), bench.said("missed")), (365, 365, 0));
             let moved: Vec<_> = slots.iter().filter(|slot| !slot.contains(time)).collect();
             assert_eq!(moved, if time == "02:30" { vec!["2027-03-14T03:00:00-04:00"] } else { vec![] });
-            assert!(bench.ran[364].1.asked.input.ends_with(&format!("for {}, answered:\nanswer-363", slots[363])));
+            assert!(bench.ran[364].1.asked.input.ends_with(&format!("for {}, answered:]\nanswer-363", slots[363])));
         }
     });
 }

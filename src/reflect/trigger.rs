@@ -70,6 +70,10 @@ impl Handle {
         self.signals.borrow_mut().push_back(signal);
         self.bell.notify_one();
     }
+
+    pub fn has_signals(&self) -> bool {
+        !self.signals.borrow().is_empty()
+    }
 }
 
 pub struct Trigger {
@@ -167,6 +171,11 @@ impl Trigger {
             _ => Standing::Retired,
         });
         Ok(next)
+    }
+
+    pub(super) fn is_notifying(&self) -> bool {
+        let is_notice = |number| self.book.items.get(number).is_some_and(|item| matches!(item.work, Work::Notify(_)));
+        !self.handle.has_signals() && self.under_way.iter().any(is_notice)
     }
 
     fn stand(&self, standing: Standing) {

@@ -109,7 +109,7 @@ impl Version {
     fn settle_in(&mut self, shared: &Shared, settings: &Settings) -> Result<(), String> {
         let (home, flags) = (&shared.home, &shared.options.launch);
         let named = settings.workspace.as_ref().map(|named| {
-            resolve(&shared.workspace.as_ref().unwrap_or(&flags.cwd).join(expand(named, &home.user))).path
+            resolve(&home.confine(shared.workspace.as_ref().unwrap_or(&flags.cwd).join(expand(named, &home.user)))).path
         });
         match &named {
             Some(named) if !self.trusted && !shared.workspace.as_ref().is_some_and(|own| named.starts_with(own)) => {

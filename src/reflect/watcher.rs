@@ -39,9 +39,15 @@ pub struct Watcher {
     /// The user may have no inotify instance left, and then all is polled.
     system: RefCell<Option<RecommendedWatcher>>,
     watched: RefCell<BTreeMap<PathBuf, Watched>>,
+    by_hand: bool,
 }
 
 impl Watcher {
+    /// One whose owner calls [`Self::doubt`] after each change.
+    pub fn by_hand() -> Rc<Self> {
+        Rc::new(Self { by_hand: true, ..Self::default() })
+    }
+
     pub fn start() -> Rc<Self> {
         let (sender, mut events) = unbounded_channel();
         let kinds = EventKindMask::CREATE
@@ -73,7 +79,8 @@ impl Watcher {
         if watched.inode != inode {
             let mut system = self.system.borrow_mut();
             watched.inode = inode.filter(|_| {
-                system.as_mut().is_some_and(|system| system.watch(path, RecursiveMode::NonRecursive).is_ok())
+                self.by_hand
+                    || system.as_mut().is_some_and(|system| system.watch(path, RecursiveMode::NonRecursive).is_ok())
             });
         }
         watched.inode.is_some() && !is_shared(path)

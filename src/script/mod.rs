@@ -30,6 +30,11 @@ pub struct Setup {
     pub preamble: &'static str,
 }
 
+/// In a scenario, it is always the same.
+pub fn fresh_seed() -> i32 {
+    if crate::home::stage::is_on() { 0 } else { fastrand::i32(..) }
+}
+
 impl Setup {
     pub const fn new(functions: &'static [&'static str]) -> Self {
         Self { functions, seed: 0, memory: 256 << 20, patience: Duration::from_secs(20), preamble: "" }

@@ -14,6 +14,7 @@ mod prepare;
 mod publish;
 pub mod remote;
 mod repeats;
+mod role;
 pub mod settings;
 mod share;
 pub mod spec;

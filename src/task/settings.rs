@@ -115,6 +115,17 @@ impl Origin {
         self.lineage.trigger.as_ref().is_some_and(|by| by.own_calls)
     }
 
+    /// Its name beneath the root of its tree, whose own is empty.
+    pub fn name(&self) -> String {
+        let names = self.lineage.dirs.iter().chain([&self.dir]).skip(1).filter_map(|dir| dir.file_name());
+        names.collect::<PathBuf>().to_string_lossy().into()
+    }
+
+    /// Of its script's random numbers, which must be the same in each run.
+    pub fn seed(&self) -> i32 {
+        i32::from_str_radix(crate::text::tail(&self.id, 7), 16).unwrap_or_default()
+    }
+
     pub fn root(&self) -> &str {
         self.lineage.ancestors.first().unwrap_or(&self.id)
     }

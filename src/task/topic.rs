@@ -40,10 +40,15 @@ pub struct TopicPattern(Vec<Option<WildMatch>>);
 
 impl TopicPattern {
     pub fn new(text: &str) -> Result<Self, String> {
+        Self::among(text, PUBLISHED)
+    }
+
+    /// Refuses one under eva's names that matches none of `own`, as it would never match.
+    pub fn among(text: &str, own: &str) -> Result<Self, String> {
         let names = names(text)?;
         let pattern = Self(names.iter().map(|name| (*name != "**").then(|| WildMatch::new(name))).collect());
-        if is_reserved(names[0]) && !PUBLISHED.split(' ').any(|topic| pattern.matches(topic)) {
-            return Err(format!("{text} matches none of the topics that eva publishes: {PUBLISHED}"));
+        if is_reserved(names[0]) && !own.split(' ').any(|topic| pattern.matches(topic)) {
+            return Err(format!("{text} matches none of the topics that eva publishes: {own}"));
         }
         Ok(pattern)
     }

@@ -102,7 +102,10 @@ pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
         return Err(ToolError::Failed(format!("{name} was not run: `arguments` must be a JSON object")));
     }
     let (permit, key) = (admit(true)?, task.state().idempotency_key());
-    let script = async |arguments: &Value| run_script(invocation, &adapter, arguments, &key).await;
+    let script = async |arguments: &Value| match adapter.is_doubled() {
+        true => adapter.ask_double(task, name, arguments),
+        false => run_script(invocation, &adapter, arguments, &key).await,
+    };
     let reply = adapter.call(&permit, (tool, &arguments, &key), script).await;
     task.mend_dir(false)?;
     show(invocation, reply.map_err(failed)?)
@@ -247,7 +250,7 @@ async fn run_script(
     let futile = |error| Failure::new(Retry::Futile, error);
     let preamble =
         "local globals = ...\nfunction globals.__run(all) return globals.run(all.arguments, all.context) end";
-    let setup = Setup { seed: fastrand::i32(..), preamble, ..Setup::new(&["call", "glob", "log", "now"]) };
+    let setup = Setup { seed: crate::script::fresh_seed(), preamble, ..Setup::new(&["call", "glob", "log", "now"]) };
     let mut machine = Machine::start(adapter.script()?, setup).map_err(|error| futile(error.to_string()))?;
     let host = async |name: &str, arguments: Vec<Value>| {
         let (tool, arguments) = match (name, &arguments[..]) {
@@ -281,6 +284,7 @@ async fn run_script(
             Ok(Output { text, .. }) => Ok(Ok(text.into())),
             Err(ToolError::Failed(error)) => Ok(Err(error)),
             Err(ToolError::Denied(reason)) => Ok(Err(format!("denied: {reason}"))),
+            Err(ToolError::Doubled(text)) => Ok(Ok(text.into())),
             Err(ToolError::Halt(halt)) => Err(format!("{halt:?}")),
         }
     };

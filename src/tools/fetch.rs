@@ -57,7 +57,10 @@ async fn follow(
     for _ in 0..=MOST_REDIRECTS {
         let addresses = permit.addresses(invocation.gate(), &url).await?.map_err(failed_on(&url))?;
         // A proxy would look the name up again, unchecked.
-        let client = http::client_for(&url).no_proxy().resolve_to_addrs(url.host_str().unwrap_or_default(), &addresses);
+        let client = http::client_for(&url)
+            .map_err(failed_on(&url))?
+            .no_proxy()
+            .resolve_to_addrs(url.host_str().unwrap_or_default(), &addresses);
         let response = async { client.timeout(TIME_LIMIT).build()?.get(url.clone()).send().await };
         let response = response.await.map_err(|error| failed_on(&url)(with_sources(&error.without_url())))?;
         match response.headers().get("location").filter(|_| response.status().is_redirection()) {

@@ -86,6 +86,8 @@ pub enum ToolError {
     /// The agent is told, and can try something else.
     Failed(String),
     Denied(String),
+    /// A scenario has answered in the tool's place.
+    Doubled(String),
     /// The task cannot go on for now.
     Halt(Halt),
 }
@@ -153,8 +155,17 @@ impl Invocation<'_> {
         }
     }
 
-    /// Takes an effect through the gate, by way of a person where the policy says so.
+    /// A scenario's double answers only once the gate has admitted the call.
     fn admit<E: Effect>(&self, effect: impl Fn() -> E) -> Result<Permit<E>, ToolError> {
+        let permit = self.pass_gate(effect)?;
+        match self.task.double(&self.call.name, &self.call.arguments)? {
+            Some(double) => Err(double.outcome().map_or_else(ToolError::Failed, ToolError::Doubled)),
+            None => Ok(permit),
+        }
+    }
+
+    /// Takes an effect through the gate, by way of a person where the policy says so.
+    fn pass_gate<E: Effect>(&self, effect: impl Fn() -> E) -> Result<Permit<E>, ToolError> {
         let journal = |lasting| self.record_intent().and_then(|()| if lasting { self.task.commit() } else { Ok(()) });
         let admit = |approved| {
             self.gate().admit_by(&self.judges(), Request { tool: self.tool(), approved, journal: &journal }, effect())
@@ -239,6 +250,7 @@ pub async fn answer(task: &Task, adapters: &Adapters, call: &Call, caller: Calle
     }
     match invocation.run().await {
         Ok(output) => invocation.finish(Ended::Ok, output)?,
+        Err(ToolError::Doubled(text)) => invocation.finish(Ended::Ok, text.into())?,
         Err(ToolError::Failed(text)) => invocation.finish(Ended::Failed, text.into())?,
         Err(ToolError::Denied(reason)) => {
             task.record(Event::ToolDenied { call: call.clone(), reason: text::head(&reason, 4000).into() })?

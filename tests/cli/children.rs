@@ -59,6 +59,7 @@ fn a_plan_runs_in_order_and_skips_what_follows_a_failure() {
         &["last: skipped", "after bad, which is failed", "join\n\n<answer from=\"good\">\na\n</answer>", "bad: failed"],
     );
     assert_eq!(model.count(), 2 + 3);
+    world.assert_replays();
 }
 
 #[test]
@@ -295,6 +296,7 @@ fn the_plan_agent_waits_for_a_person_and_plans_again_for_what_failed() {
     );
     assert_has(&world.run(&[]).stdout, &["1-one: done", "2-two: done"]);
     assert!(read(world.work.join("one")) == "x\n" && model.last().user().contains("Be brief."));
+    world.assert_replays();
 }
 
 #[test]

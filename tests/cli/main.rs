@@ -10,6 +10,7 @@ mod children;
 mod context;
 mod crash;
 mod examples;
+mod harness;
 mod journal;
 mod knowledge;
 mod lua;

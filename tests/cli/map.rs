@@ -14,6 +14,7 @@ fn an_items_text_stays_text() {
     put(world.work.join("items"), format!("\u{feff}{}\r\n\r\n", items.join("\r\n")));
     let expected: Vec<_> = items.iter().map(|item| format!("<{item}|{item}>")).collect();
     assert_eq!(world.sh(&format!("{EVA} map --input '<{{}}|{{}}>' --policy no-tools < items")), expected.join("\n"));
+    world.assert_replays();
 }
 
 #[test]
@@ -80,6 +81,7 @@ fn a_reduce_goes_in_stages_when_the_answers_outgrow_the_window() {
     let finished = world.sh(&format!("seq 30 | {EVA} map --input '={{}};' --reduce 'Add up.'"));
     assert!(finished.starts_with("=465;") && model.count() > 30 + 8);
     assert!(model.requests().iter().all(|request| request.raw.len() / 4 < 3000));
+    world.assert_replays();
 }
 
 #[test]

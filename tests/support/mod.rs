@@ -223,6 +223,13 @@ impl World {
         )
     }
 
+    /// Asserts that the directory's task, or else the oldest, goes the same way again.
+    pub fn assert_replays(&self) {
+        let oldest = || self.rows(&["ls"])[0]["id"].as_str().unwrap().to_owned();
+        let task = if self.task.join("status.json").exists() { self.dir().into() } else { oldest() };
+        assert_eq!(self.eva(&["replay", &task]).code, 0);
+    }
+
     pub fn status(&self) -> Value {
         serde_json::from_str(&read(self.task.join("status.json"))).unwrap_or_default()
     }

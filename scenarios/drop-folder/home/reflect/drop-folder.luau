@@ -1,0 +1,1 @@
+../../../../reflect/drop-folder.luau

@@ -1,0 +1,5 @@
+TOPICS = "/deploy/*/done"
+
+function check(event)
+	return "Check " .. event.payload.app:upper()
+end
