@@ -105,7 +105,7 @@ impl Draft<'_> {
                 text += &format!("url = {}\n", json!(self.value("URL", &url.clone().into(), holds_key)?));
                 text += &self.table("headers", &server.headers)?;
             }
-            (_, Some(program)) => text += &self.command(program, &server)?,
+            (_, Some(program)) if !program.trim().is_empty() => text += &self.command(program, &server)?,
             _ => return Err("it has neither a command nor a url".into()),
         }
         self.save(&file, &text).map_err(|error| error.to_string())?;

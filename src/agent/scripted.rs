@@ -23,10 +23,7 @@ pub fn complete(task: &Task, purpose: Purpose, input: Usage) -> Result<Option<Sc
         }
         _ => task.in_role(|role| stage.reply(role))?,
     };
-    let cue = cue.unwrap_or(cues::Reply {
-        error: Some("the pack has no more replies for this task".into()),
-        ..Default::default()
-    });
+    let cue = cue.unwrap_or(cues::Reply { error: Some(cues::NO_MORE_REPLIES.into()), ..Default::default() });
     if let Some(error) = cue.error {
         return Ok(Some((Err(Fault::new(FaultKind::Final, error)), None)));
     }

@@ -8,9 +8,10 @@ use super::pack::{Content, Expectation, Pack};
 use super::play::Play;
 use super::timeline::{Happening, rewrite, unstaged, without_ids};
 use crate::error::{At, Result};
-use crate::home::cues::fits;
+use crate::home::cues::{NO_MORE_REPLIES, fits};
+use crate::home::stage::Kind;
 use crate::memory::facts::{Facts, PERSON};
-use crate::task::topic::TopicPattern;
+use crate::task::topic::{self, TopicPattern};
 use crate::{folder, memory, text};
 
 /// How many events are shown on either side of a difference.
@@ -23,7 +24,7 @@ const DULL: [&str; 5] =
 pub fn first_difference(play: &Play, events: &[Happening], stuck: Option<String>) -> Result<Option<String>> {
     let (at, what) = match in_events(play.pack, events)? {
         Some((at, what)) if at < events.len() || stuck.is_none() => (at, what),
-        _ => match stuck.map_or_else(|| at_the_end(play), |stuck| Ok(Some(stuck)))? {
+        _ => match stuck.map_or_else(|| at_the_end(play, events), |stuck| Ok(Some(stuck)))? {
             Some(what) => (events.len(), without_ids(&unstaged(play.stage, &what))),
             None => return Ok(None),
         },
@@ -45,13 +46,19 @@ pub fn first_difference(play: &Play, events: &[Happening], stuck: Option<String>
     ))
 }
 
-struct Wanted<'a>(&'a Expectation, TopicPattern);
+/// With whether a call's arguments must be just those given.
+struct Wanted<'a>(&'a Expectation, TopicPattern, bool);
 
 impl Wanted<'_> {
     fn is_met_by(&self, event: &Happening) -> bool {
-        let Self(expected, topic) = self;
+        let Self(expected, topic, exact) = self;
+        let has_no_more = || match expected.payload.get("arguments").filter(|_| *exact) {
+            Some(arguments) => fits(&super::record::without_nulls(&event.payload["arguments"]), arguments),
+            None => true,
+        };
         topic.matches(&event.topic)
             && fits(&expected.payload, &event.payload)
+            && has_no_more()
             && expected.has.iter().all(|part| has(&event.payload, part))
     }
 }
@@ -81,7 +88,7 @@ fn has(value: &Value, part: &str) -> bool {
 /// Each task has an order of its own, as children run side by side.
 fn in_events(pack: &Pack, events: &[Happening]) -> Result<Option<(usize, String)>> {
     let pattern = |topic: &String| super::timeline::pattern(topic).input_at(topic);
-    let wanted = |expected| Ok(Wanted(expected, pattern(&expected.topic)?));
+    let wanted = |expected| Ok(Wanted(expected, pattern(&expected.topic)?, pack.recorded));
     let never = pack.never.iter().map(wanted).collect::<Result<Vec<_>>>()?;
     let complete = pack.complete.iter().map(pattern).collect::<Result<Vec<_>>>()?;
     // For each task: what is still expected with how often, and where the last match was.
@@ -102,9 +109,10 @@ fn in_events(pack: &Pack, events: &[Happening]) -> Result<Option<(usize, String)
                 (*times, *matched) = (*times - 1, at + 1);
                 queue.pop_front_if(|(_, times)| *times == 0);
             }
+            None if pack.unfinished => {}
             next if complete.iter().any(|topic| topic.matches(&event.topic)) => {
                 let expected = next.map_or("nothing more".into(), |(next, _)| next.to_string());
-                return Ok(Some((at, format!("expected {expected}\nbut got {}", event.topic))));
+                return Ok(Some((at, format!("expected {expected}\nbut got {}", event.line(300)))));
             }
             _ => {}
         }
@@ -115,18 +123,41 @@ fn in_events(pack: &Pack, events: &[Happening]) -> Result<Option<(usize, String)
         let ending = if alike.is_some() { "; the next with its topic differs" } else { ", which did not happen" };
         Some((alike.unwrap_or(events.len()), format!("expected {next}{ending}")))
     });
-    Ok(missing.min())
+    Ok(missing.min().or_else(|| never.iter().find_map(|never| idle(never, events)).map(|what| (events.len(), what))))
 }
 
-fn at_the_end(play: &Play) -> Result<Option<String>> {
+/// Why a `never` could not have failed, as when a name in it is misspelt.
+fn idle(never: &Wanted, events: &[Happening]) -> Option<String> {
+    if let Some(task) = never.0.task.as_ref().filter(|task| !events.iter().any(|event| event.task == **task)) {
+        return Some(format!("there was no task {task}, so this checks nothing: never {never}"));
+    }
+    let alike: Vec<_> =
+        events.iter().filter(|event| never.1.matches(&event.topic) && topic::check(&event.topic).is_err()).collect();
+    let is_unknown = |key: &&String| !alike.is_empty() && alike.iter().all(|event| event.payload.get(key).is_none());
+    let key = never.0.payload.as_object()?.keys().find(is_unknown)?;
+    Some(format!("no such event has the field `{key}`, so this checks nothing: never {never}"))
+}
+
+fn at_the_end(play: &Play, events: &[Happening]) -> Result<Option<String>> {
     let (pack, done) = (play.pack, ["done".to_owned()]);
     let states = if pack.state.is_empty() { &done[..] } else { &pack.state };
-    if let Some(task) = play.task()?.filter(|task| !states.contains(&task.phase.to_string())) {
+    if let Some(task) = play.task()?.filter(|task| !pack.unfinished && !states.contains(&task.phase.to_string())) {
         let why = task.error.map_or(String::new(), |error| format!(": {error}"));
         return Ok(Some(format!("expected the task to be {}\nbut got /task/{}{why}", states.join(" or "), task.phase)));
     }
-    if let Some((number, _)) = (1..).zip(&pack.reply).find(|(number, reply)| !play.stage.was_given(*number, reply)) {
+    if let Some((number, _)) =
+        (1..).zip(&pack.reply).find(|(number, reply)| !play.stage.was_used(Kind::Reply, *number, reply.times()))
+    {
         return Ok(Some(format!("expected /model/requested for reply {number}, which was not used up")));
+    }
+    if !pack.recorded {
+        if let Some(number) = (1..=pack.double.len()).find(|number| !play.stage.was_used(Kind::Double, *number, 1)) {
+            return Ok(Some(format!("expected /tool/requested for double {number}, which no call has reached")));
+        } else if let Some(asked) =
+            events.iter().find(|event| event.topic == "/model/failed" && has(&event.payload, NO_MORE_REPLIES))
+        {
+            return Ok(Some(format!("expected no further request\nbut got {}", asked.line(300))));
+        }
     }
     for (path, expected) in &pack.files {
         let place = play.place(path);

@@ -3,6 +3,7 @@
 //! A pack is [set up](scratch) in a scratch folder, and one process there [plays](play) it and [judges](judge) it.
 
 mod judge;
+mod mask;
 pub mod pack;
 pub mod play;
 pub mod record;

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::error::{At, Error, Result};
 use crate::gate::Budget;
-use crate::home::cues::{Double, Reply, is_default};
+use crate::home::cues::{self, Double, Reply, is_default};
 use crate::task::spec::one_or_more;
 use crate::task::status::Phase;
 use crate::text;
@@ -19,21 +19,6 @@ pub const FILE: &str = "scenario.toml";
 const MOST_BYTES: u64 = 256 << 20;
 /// 2027-01-01T00:00:00Z.
 const START: f64 = 1_798_761_600.0;
-pub(super) const DOUBLED_TOOLS: [&str; 13] = [
-    "shell",
-    "read",
-    "write",
-    "edit",
-    "fetch",
-    "memory",
-    "use",
-    "glob",
-    "check",
-    "eva.now",
-    "eva.idle",
-    "eva.window",
-    "eva.seed",
-];
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -62,6 +47,12 @@ pub struct Pack {
     /// Every event with one of these topics must be expected.
     #[serde(deserialize_with = "one_or_more", skip_serializing_if = "Vec::is_empty")]
     pub complete: Vec<String>,
+    /// No tool runs, and a call is expected with just the arguments given.
+    #[serde(skip_serializing_if = "is_default")]
+    pub recorded: bool,
+    /// Nothing counts that a task does after the last that is expected of it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unfinished: bool,
     pub paths: Paths,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub step: Vec<Step>,
@@ -92,12 +83,14 @@ pub struct Paths {
     /// More that must exist.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub folders: Vec<PathBuf>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub links: BTreeMap<PathBuf, PathBuf>,
 }
 
 impl Default for Paths {
     fn default() -> Self {
         let [workspace, task, home, user] = ["/workspace", "/task", "/eva", "/user"].map(PathBuf::from);
-        Self { workspace, task, home, user, checkout: None, folders: Vec::new() }
+        Self { workspace, task, home, user, checkout: None, folders: Vec::new(), links: BTreeMap::new() }
     }
 }
 
@@ -124,6 +117,10 @@ pub struct Step {
     pub task: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub rerun: bool,
+    /// Further flags for that run.
+    pub policy: Option<String>,
+    #[serde(deserialize_with = "one_or_more", skip_serializing_if = "Vec::is_empty")]
+    pub done_when: Vec<String>,
     pub wait: Option<Span>,
 }
 
@@ -175,8 +172,11 @@ impl Pack {
             let outcomes = [double.answer.is_some(), double.error.is_some(), double.timeout];
             let problem = match (&*double.tool, double.adapter.is_empty()) {
                 ("", true) => "needs `adapter` or `tool`".into(),
-                (tool, true) if !DOUBLED_TOOLS.contains(&tool) => {
-                    format!("can stand for one of: {}", DOUBLED_TOOLS.join(", "))
+                (tool, true) if !cues::can_be_doubled(tool) => {
+                    format!(
+                        "can stand for one of: {}",
+                        [cues::TOOLS.join(", "), cues::SCRIPT_VALUES.join(", ")].join(", ")
+                    )
                 }
                 (_, true) if double.retry || double.timeout => {
                     "has `retry` or `timeout`, which are for adapters".into()
@@ -190,12 +190,17 @@ impl Pack {
             return Err::<_, String>(problem).map_err(|problem| format!("double {number} {problem}"));
         }
         let stray = |step: &Step| {
-            (step.payload.is_some() && step.emit.is_none()) || (step.task.is_some() && step.approve.is_none())
+            (step.payload.is_some() && step.emit.is_none())
+                || (step.task.is_some() && step.approve.is_none())
+                || ((step.policy.is_some() || !step.done_when.is_empty()) && !step.rerun)
         };
         let is_about_task = !self.state.is_empty() || self.step.iter().any(|step| step.rerun);
         let problems = [
             (self.policy.len() > 2, "`policy` takes one, or two of which the second narrows the first"),
-            (self.step.iter().any(stray), "in a step, `payload` goes with `emit`, and `task` with `approve`"),
+            (
+                self.step.iter().any(stray),
+                "in a step, `payload` goes with `emit`, `task` with `approve`, and flags with `rerun`",
+            ),
             (self.never.iter().any(|never| never.times.is_some()), "`never` takes no `times`"),
             (self.input.is_none() && is_about_task, "`state` and `rerun` are about a task, and there is no `input`"),
             (

@@ -71,7 +71,10 @@ pub async fn main(narrates: bool, policy: Option<String>) -> Result<Verdict> {
     let (play, limit) = (Play { home: &home, stage, pack: &pack, workspace, launch }, pack.timeout.unwrap_or(TIMEOUT));
     let played = tokio::time::timeout(limit.0, play.run()).await;
     let stuck = played.unwrap_or_else(|_| Ok(Some(format!("it did not end within its `timeout` of {limit}"))));
-    let shown = |error: Error| Error::new(error.kind, timeline::unstaged(stage, &error.to_string()));
+    let shown = |error: Error| {
+        Error::new(error.kind, timeline::unstaged(stage, &error.to_string()))
+            .hint("paths are as the pack's scratch folder has them")
+    };
     let (stuck, events) = (stuck.map_err(shown)?, timeline::read(&home, stage)?);
     Ok(Verdict {
         difference: judge::first_difference(&play, &events, stuck)?,
@@ -114,7 +117,7 @@ impl Play<'_> {
             return Err("there is no `input`, and no trigger in home/reflect or home/schedules").input_at(FILE);
         }
         if self.pack.input.is_some() {
-            self.run_task().await?;
+            self.run_task(&Step::default()).await?;
         }
         let mut pass = async |time: Duration| match &mut triggers {
             Some(triggers) => triggers.pass(time).await,
@@ -183,10 +186,12 @@ impl Play<'_> {
         id.map(|id| State::load(&self.home.task_journal(&id))).transpose()
     }
 
-    async fn run_task(&self) -> Result<()> {
+    async fn run_task(&self, step: &Step) -> Result<()> {
         let launch = Launch {
             dir: self.stage.confine(&self.pack.paths.task),
             input: self.pack.input.clone(),
+            policy: step.policy.clone().or(self.launch.policy.clone()),
+            done_when: [&self.launch.done_when[..], &step.done_when].concat(),
             ..self.launch.clone()
         };
         let agent = Agent::open(self.home.clone(), launch, Box::new(|_, _| {}))?;
@@ -227,7 +232,7 @@ impl Play<'_> {
         let goes_on =
             |task: State| step.rerun || (task.phase.rests() && (step.reply.is_some() || step.approve.is_some()));
         if self.task()?.is_some_and(goes_on) {
-            self.run_task().await?;
+            self.run_task(step).await?;
         }
         Ok(Ok(()))
     }

@@ -1,30 +1,40 @@
 //! Writes a task and its children out as a pack. Each outcome becomes a double, so the pack needs none of their world.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::mask::{mask_quoted, mask_value};
 use super::pack::{Expectation, FILE, Pack, Paths, Step};
 use super::timeline::{rewrite, without_ids};
 use crate::adapter::manifest::{self, Manifest};
 use crate::error::{At, Error, Result};
-use crate::gate::{Secrets, mask_secret_shapes};
+use crate::gate::{Policy, Secrets, mask_secret_shapes};
 use crate::home::Home;
 use crate::home::cues::{self, Double, Reply};
 use crate::journal::Reader;
 use crate::sandbox::git::Repository;
 use crate::task::conversation::Call;
 use crate::task::event::{Ended, Event, Message, MessageKind, Purpose, Record, Wait};
-use crate::task::settings::Script;
+use crate::task::settings::{Script, Settings};
 use crate::task::state::State;
 use crate::task::status::Phase;
+use crate::units::Span;
 use crate::{script, text};
 
 /// The steps of a run. What else a journal has may differ without the run being another.
-const COMPLETE: [&str; 6] =
-    ["/tool/requested", "/tool/denied", "/approval/requested", "/script/prompted", "/task/waiting", "/task/done"];
+const COMPLETE: [&str; 7] = [
+    "/tool/requested",
+    "/tool/denied",
+    "/approval/requested",
+    "/script/prompted",
+    "/script/raised",
+    "/task/waiting",
+    "/task/done",
+];
 /// These have no effect outside eva, and so run again.
 const RUN_AGAIN: [&str; 3] = ["ask", "spawn", "emit"];
 
@@ -37,8 +47,8 @@ struct Recorder<'a> {
     steps: Vec<(String, Step)>,
 }
 
-/// Gives the number of the model's replies.
-pub fn write(home: &Home, id: &str, folder: &Path) -> Result<usize> {
+/// With `masked` it is fit to be kept, and the result names the variables that could not be masked.
+pub fn write(home: &Home, id: &str, folder: &Path, masked: bool) -> Result<Vec<String>> {
     let state = crate::task::index::observe(home, id)?;
     let State { origin, settings, phase, .. } = &state;
     if *phase == Phase::Running {
@@ -48,32 +58,22 @@ pub fn write(home: &Home, id: &str, folder: &Path) -> Result<usize> {
     } else if origin.is_triggers_own() {
         return Err(Error::usage("these are a trigger's own calls, and no task"));
     }
-    let is_specs = |name: &String| Some(name) == settings.spec.policy.as_ref();
-    let given = settings.launcher.0.iter().chain(settings.own.0.iter().filter(|policy| !is_specs(&policy.name)));
-    let name = |policy: &crate::gate::Policy| match policy
-        .sources
-        .first()
-        .filter(|_| crate::gate::Policy::is_path(&policy.name))
-    {
-        Some(file) => file.to_string_lossy().into(),
-        None => policy.name.clone(),
-    };
-    let policy: Vec<_> = given.map(name).collect();
+    // Flags that came with a later run become steps.
+    let first = first_settings(home, id)?.unwrap_or_else(|| Settings::clone(settings));
+    let (policy, unfinished) =
+        (policy_flags(&first), matches!(phase, Phase::OverBudget | Phase::Stopped | Phase::Interrupted));
     let pack = Pack {
         input: Some(origin.input.clone()),
         policy: policy[policy.len().saturating_sub(2)..].into(),
         agent: settings.agent_flag.clone(),
-        done_when: settings.done_when_flags.clone(),
+        done_when: first.done_when_flags.clone(),
         schema: settings.schema_flags.last().map(plain_or_text),
         // A map's limits grow with its items.
         budget: if settings.scale > 0 { settings.budget() } else { settings.budget_flags },
         start: state.created.parse().ok(),
-        // Where time or a person ended it, the replies run out instead.
-        state: match phase {
-            Phase::OverBudget => vec![phase.to_string(), Phase::Failed.to_string()],
-            Phase::Stopped | Phase::Interrupted => vec![Phase::Failed.to_string()],
-            _ => vec![phase.to_string()],
-        },
+        state: Vec::from_iter((!unfinished).then(|| phase.to_string())),
+        recorded: true,
+        unfinished,
         complete: COMPLETE.map(String::from).into(),
         paths: Paths {
             workspace: origin.workspace.clone(),
@@ -81,7 +81,7 @@ pub fn write(home: &Home, id: &str, folder: &Path) -> Result<usize> {
             home: home.path.clone(),
             user: home.user.clone(),
             checkout: Repository::around(&origin.workspace, &home.user).map(|repository| repository.top),
-            folders: Vec::new(),
+            ..Paths::default()
         },
         ..Pack::default()
     };
@@ -97,7 +97,29 @@ pub fn write(home: &Home, id: &str, folder: &Path) -> Result<usize> {
         recorder.files.insert(origin.dir.join(crate::task::dir::SPEC), format!("{spec:#}\n"));
     }
     recorder.add(&state)?;
-    recorder.save(folder)
+    recorder.save(folder, masked)?;
+    let passed: BTreeSet<_> = settings.chain().rules().flat_map(|rules| rules.env.pass.clone()).collect();
+    Ok(passed.into_iter().filter(|name| home.env.get(name).is_none()).collect())
+}
+
+fn first_settings(home: &Home, id: &str) -> Result<Option<Settings>> {
+    let mut reader = Reader::open(&home.task_journal(id))?;
+    while let Some(Record { event, .. }) = reader.next()? {
+        if let Event::Started(settings) = event {
+            return Ok(Some(*settings));
+        }
+    }
+    Ok(None)
+}
+
+/// The policies that did not come from `task.json`.
+fn policy_flags(settings: &Settings) -> Vec<String> {
+    let own = settings.own.0.iter().filter(|policy| Some(&policy.name) != settings.spec.policy.as_ref());
+    let name = |policy: &Policy| match policy.sources.first().filter(|_| Policy::is_path(&policy.name)) {
+        Some(file) => file.to_string_lossy().into(),
+        None => policy.name.clone(),
+    };
+    settings.launcher.0.iter().chain(own).map(name).collect()
 }
 
 impl Recorder<'_> {
@@ -111,6 +133,7 @@ impl Recorder<'_> {
         let (mut open, mut children, mut resting) = (None::<Call>, Vec::new(), false);
         // The reply that would have been the answer, had no message come.
         let (mut answer, mut failure) = (None, None);
+        let mut flags = (self.pack.policy.clone(), self.pack.done_when.clone());
         while let Some(Record { event, time, .. }) = reader.next()? {
             let step = |step| (time.clone(), step);
             match event {
@@ -201,14 +224,42 @@ impl Recorder<'_> {
                     );
                     (answer, resting) = (None, true);
                 }
-                Event::Unverified { .. } if name.is_empty() && reader.position.offset < self.length(state)? => {
-                    self.steps.push(step(Step { rerun: true, ..Step::default() }))
+                Event::ScriptRaised { error } => {
+                    self.expect(&name, "/script/raised", json!({}));
+                    // Its line may have moved.
+                    let cause =
+                        without_ids(error.lines().next().unwrap_or_default().rsplit(": ").next().unwrap_or_default());
+                    self.pack
+                        .expect
+                        .last_mut()
+                        .filter(|_| !cause.trim().is_empty())
+                        .into_iter()
+                        .for_each(|raised| raised.has.push(cause.clone()));
+                }
+                Event::Failed { .. } | Event::Unverified { .. } => {
+                    self.pack.reply.extend(failure.take().map(|error| Reply {
+                        task: name.clone(),
+                        error: Some(error),
+                        ..Reply::default()
+                    }));
+                    if name.is_empty() && reader.position.offset < self.length(state)? {
+                        self.steps.push(step(Step { rerun: true, ..Step::default() }));
+                    }
+                }
+                Event::Started(now) | Event::Configured(now) if name.is_empty() => {
+                    let policy = policy_flags(&now).pop().filter(|policy| !flags.0.contains(policy));
+                    let done_when: Vec<_> =
+                        now.done_when_flags.iter().filter(|check| !flags.1.contains(check)).cloned().collect();
+                    if policy.is_some() || !done_when.is_empty() {
+                        flags = (policy_flags(&now), now.done_when_flags);
+                        // It is the same run as the one that a failure has called for.
+                        self.steps.pop_if(|(_, last)| last.rerun && last.policy.is_none() && last.done_when.is_empty());
+                        self.steps.push(step(Step { rerun: true, policy, done_when, ..Step::default() }));
+                    }
                 }
                 _ => {}
             }
         }
-        let failure = failure.filter(|_| state.phase == Phase::Failed);
-        self.pack.reply.extend(failure.map(|error| Reply { task: name, error: Some(error), ..Reply::default() }));
         children.sort();
         children.dedup();
         children.iter().try_for_each(|id| self.add(&State::load(&self.home.task_journal(id))?))
@@ -226,7 +277,7 @@ impl Recorder<'_> {
     }
 
     fn double(&mut self, task: &str, tool: &str, arguments: &Value, outcome: Result<Value, String>) {
-        if super::pack::DOUBLED_TOOLS.contains(&tool) {
+        if cues::can_be_doubled(tool) {
             let arguments = if arguments.is_null() { Value::Null } else { without_nulls(arguments) };
             let (answer, error) = (outcome.clone().ok(), outcome.err());
             self.pack.double.push(Double {
@@ -243,7 +294,13 @@ impl Recorder<'_> {
     /// Adds what the gate needs to judge a call as it did: an adapter's manifest, or the folder of a toolchain.
     fn prepare_for(&mut self, Call { name, arguments, .. }: &Call) -> Result<()> {
         let path = crate::home::expand(arguments["path"].as_str().unwrap_or_default().as_ref(), &self.home.user);
-        let Paths { workspace, user, folders, .. } = &mut self.pack.paths;
+        let Paths { workspace, user, folders, links, .. } = &mut self.pack.paths;
+        links.extend(
+            crate::folder::resolve(&workspace.join(&path))
+                .links
+                .into_iter()
+                .filter(|(link, _)| link.starts_with(&*workspace)),
+        );
         let folder = path
             .parent()
             .filter(|folder| name == "read" && folder.starts_with(&*user) && !folder.starts_with(&*workspace));
@@ -280,7 +337,9 @@ impl Recorder<'_> {
         Ok(())
     }
 
-    fn save(mut self, folder: &Path) -> Result<usize> {
+    fn save(mut self, folder: &Path, masked: bool) -> Result<()> {
+        self.pack.timeout =
+            (self.pack.expect.len() > 500).then(|| Span(Duration::from_millis(120) * self.pack.expect.len() as u32));
         self.steps.sort_by(|(one, _), (other, _)| one.cmp(other));
         self.pack.step = self.steps.into_iter().map(|(_, step)| step).collect();
         let adapters =
@@ -291,9 +350,17 @@ impl Recorder<'_> {
         let secrets = Secrets::new(&self.home.env, &keys.collect::<Vec<_>>(), |_| false);
         let mask = |text: &str| mask_secret_shapes(&secrets.mask(text)).into_owned();
         let start = self.pack.start.take();
-        let mut masked = json!(self.pack);
-        rewrite(&mut masked, &mask);
-        let pack = Pack { start, ..serde_json::from_value(masked).at(FILE)? };
+        let mut whole = json!(self.pack);
+        masked.then(|| mask_value(&mut whole, &mask));
+        let pack = Pack { start, ..serde_json::from_value(whole).at(FILE)? };
+        let mask_file = |file: &Path, text: &String| match file
+            .extension()
+            .is_some_and(|ending| ending == "lua" || ending == "luau")
+        {
+            _ if !masked => text.clone(),
+            true => mask_quoted(&secrets.mask(text)),
+            false => mask(text),
+        };
         let place = |file: &Path| {
             let within =
                 pack.paths.parts().into_iter().filter_map(|(name, place)| Some((name, file.strip_prefix(place).ok()?)));
@@ -301,17 +368,18 @@ impl Recorder<'_> {
                 .min_by_key(|(_, inner)| inner.iter().count())
                 .map_or(FILE.into(), |(name, inner)| Path::new(name).join(inner))
         };
-        let files = self.files.iter().map(|(file, text)| (place(&crate::folder::without_dots(file)), mask(text)));
+        let files =
+            self.files.iter().map(|(file, text)| (place(&crate::folder::without_dots(file)), mask_file(file, text)));
         for (name, text) in files.chain([(FILE.into(), toml::to_string(&pack).at(FILE)?)]) {
             let file = folder.join(name);
             file.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&file, text)).input_at(&file)?;
         }
-        Ok(pack.reply.len())
+        Ok(())
     }
 }
 
 /// A pattern that the value fits, with nothing in it that TOML lacks.
-fn without_nulls(value: &Value) -> Value {
+pub(super) fn without_nulls(value: &Value) -> Value {
     match value {
         Value::Null => json!({}),
         Value::Number(number) if !number.is_i64() => json!(number.as_f64()),

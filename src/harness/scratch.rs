@@ -61,7 +61,7 @@ impl Runner {
             let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
             let scratch =
                 tempfile::Builder::new().prefix("eva-test-").permissions(private).tempdir_in(&parent).at(parent)?;
-            let stage = Stage::create(scratch.path(), self.real.clone())?;
+            let stage = Stage::create(scratch.path(), self.real.clone(), pack.recorded)?;
             self.set_up(&stage, folder, &pack)?;
             let verdict = self.play(&stage, scratch.path(), &pack)?;
             if verdict.difference.is_some() && !self.narrates {
@@ -95,6 +95,14 @@ impl Runner {
             let place = stage
                 .confine(&source.strip_prefix(&self.real[0]).map_or(source.clone(), |inner| paths.home.join(inner)));
             copy_file(source, &place)?;
+        }
+        for (link, target) in &paths.links {
+            let (place, target) = (stage.confine(link), stage.confine(&link.with_file_name("").join(target)));
+            let folder = place.parent().filter(|_| place != stage.root).ok_or("cannot be a link").input_at(link)?;
+            // Where the pack has a file or a folder, that stays.
+            if fs::create_dir_all(folder).is_ok() && place.symlink_metadata().is_err() {
+                std::os::unix::fs::symlink(target, &place).input_at(link)?;
+            }
         }
         let mut cues = BTreeMap::<&str, Cues>::new();
         for (number, reply) in (1..).zip(&pack.reply) {

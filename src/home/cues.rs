@@ -5,6 +5,15 @@ use std::num::NonZeroU64;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub const NO_MORE_REPLIES: &str = "the pack has no more replies for this task";
+/// The tools that have an effect outside eva, or read from there.
+pub const TOOLS: [&str; 9] = ["shell", "read", "write", "edit", "fetch", "memory", "use", "glob", "check"];
+pub const SCRIPT_VALUES: [&str; 4] = ["eva.now", "eva.idle", "eva.window", "eva.seed"];
+
+pub fn can_be_doubled(tool: &str) -> bool {
+    TOOLS.contains(&tool) || SCRIPT_VALUES.contains(&tool)
+}
+
 /// Those for one task, each with its number in the pack.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cues {
@@ -37,6 +46,12 @@ pub struct Reply {
     pub usd: f64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub calls: Vec<Call>,
+}
+
+impl Reply {
+    pub fn times(&self) -> u64 {
+        self.times.map_or(1, Into::into)
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 //! A stage only takes away and answers. Whatever it answers, the gate has admitted first.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -28,8 +28,17 @@ pub struct Stage {
     pub real: [PathBuf; 2],
     #[serde(skip)]
     cues: RefCell<HashMap<String, Rc<Cues>>>,
+    /// Whether a call that has no double fails, as one does that a recorded run never made.
+    pub recorded: bool,
+    /// How often this process knows each reply and each double to have been used.
     #[serde(skip)]
-    used: RefCell<HashSet<String>>,
+    used: [RefCell<Vec<u64>>; 2],
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Kind {
+    Reply,
+    Double,
 }
 
 /// A task as cues know it.
@@ -61,8 +70,9 @@ pub fn online() -> io::Result<()> {
 }
 
 impl Stage {
-    pub fn create(scratch: &Path, real: [PathBuf; 2]) -> Result<Self> {
-        let stage = Self { root: scratch.join("root"), real, cues: Default::default(), used: Default::default() };
+    pub fn create(scratch: &Path, real: [PathBuf; 2], recorded: bool) -> Result<Self> {
+        let stage =
+            Self { root: scratch.join("root"), real, recorded, cues: Default::default(), used: Default::default() };
         std::fs::create_dir(stage.own("")).at(scratch)?;
         stage.save("stage.json", &stage).map(|()| stage)
     }
@@ -135,22 +145,28 @@ impl Stage {
         Ok(cues)
     }
 
-    /// Among all the processes, one gets `true`.
-    fn claim(&self, name: String) -> bool {
-        self.used.borrow_mut().insert(name.clone()) && std::fs::File::create_new(self.own(&name)).is_ok()
+    /// Takes one of a cue's uses, if any of the processes has left one.
+    fn claim(&self, kind: Kind, number: usize, times: u64, fits: impl FnOnce() -> bool) -> bool {
+        let mut used = self.used[kind as usize].borrow_mut();
+        let length = used.len().max(number + 1);
+        used.resize(length, 0);
+        used[number] < times
+            && fits()
+            && (used[number] + 1..=times).any(|time| {
+                used[number] = time;
+                std::fs::File::create_new(self.own(&format!("{kind:?}-{number}-{time}"))).is_ok()
+            })
     }
 
-    pub fn was_given(&self, number: usize, reply: &Reply) -> bool {
-        self.own(&format!("reply-{number}-{}", reply.times.map_or(1, Into::into))).exists()
+    pub fn was_used(&self, kind: Kind, number: usize, times: u64) -> bool {
+        self.own(&format!("{kind:?}-{number}-{times}")).exists()
     }
 
     /// Takes the model's next reply to this task.
     pub fn reply(&self, role: Role) -> Result<Option<Reply>> {
         for task in [role.name].into_iter().chain((!role.name.is_empty()).then_some("*")) {
             let is_free = |(number, reply): &&(usize, Reply)| {
-                role.input.contains(&reply.input)
-                    && (1..=reply.times.map_or(1, Into::into))
-                        .any(|time: u64| self.claim(format!("reply-{number}-{time}")))
+                self.claim(Kind::Reply, *number, reply.times(), || role.input.contains(&reply.input))
             };
             if let Some((_, reply)) = self.cues(task)?.replies.iter().find(is_free) {
                 return Ok(Some(reply.clone()));
@@ -166,12 +182,15 @@ impl Stage {
 
     /// The first that fits and has not answered yet, or else the last that fits.
     pub fn double(&self, role: Role, is_for: impl Fn(&Double) -> bool, arguments: &Value) -> Result<Option<Double>> {
+        let is_fitting = |double: &Double| {
+            is_for(double) && role.input.contains(&double.input) && fits(&double.arguments, arguments)
+        };
         for cues in self.doubled(role)? {
-            let mut fitting = cues.doubles.iter().filter(|(_, double)| {
-                is_for(double) && role.input.contains(&double.input) && fits(&double.arguments, arguments)
-            });
-            let fresh = fitting.clone().find(|(number, _)| self.claim(format!("double-{number}")));
-            if let Some((_, double)) = fresh.or_else(|| fitting.next_back()) {
+            let fresh = cues
+                .doubles
+                .iter()
+                .find(|(number, double)| self.claim(Kind::Double, *number, 1, || is_fitting(double)));
+            if let Some((_, double)) = fresh.or_else(|| cues.doubles.iter().rfind(|(_, double)| is_fitting(double))) {
                 return Ok(Some(double.clone()));
             }
         }

@@ -14,13 +14,14 @@ use crate::error::{At, Result};
 use crate::home::Home;
 use crate::home::database;
 
-const VERSION: i64 = 1;
+const VERSION: i64 = 2;
 const SCHEMA: &str = "
     CREATE TABLE shelves (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, stamp TEXT NOT NULL);
     CREATE TABLE sources (shelf INTEGER, name TEXT, stamp TEXT NOT NULL, first INTEGER NOT NULL, count INTEGER NOT NULL,
         PRIMARY KEY (shelf, name)) WITHOUT ROWID;
     CREATE TABLE entries (id INTEGER PRIMARY KEY, source TEXT NOT NULL, line INTEGER NOT NULL, title TEXT NOT NULL, text TEXT NOT NULL);
     CREATE VIRTUAL TABLE words USING fts5(title, text, content='', contentless_delete=1, tokenize='porter unicode61 remove_diacritics 2');
+    INSERT INTO words (words, rank) VALUES ('hashsize', 33554432);
     CREATE TABLE vectors (id INTEGER PRIMARY KEY, model TEXT NOT NULL, numbers BLOB NOT NULL);
     CREATE TABLE facts (id TEXT NOT NULL UNIQUE, shelf INTEGER, state TEXT, pinned INTEGER, expires TEXT, normal TEXT, subject TEXT, text TEXT, json TEXT);
     CREATE INDEX same_facts ON facts (shelf, normal);
@@ -31,8 +32,15 @@ const SCHEMA: &str = "
     CREATE TABLE conflicts (one TEXT, other TEXT, PRIMARY KEY (one, other)) WITHOUT ROWID;
 ";
 const EMBEDDED: &str = "ltrim(title || char(10) || text, char(10))";
-/// Scoring takes time for each entry, so a search scores about this many at most: those with its rarer words.
-const MOST_SCORED: i64 = 1500;
+
+/// What a search by words may spend. Scoring takes time for each entry, and for each use of a term anywhere.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// It scores about this many entries: those with its rarer words. A word that more have is a common one.
+    pub scored: i64,
+    /// So many of the rarest terms count.
+    pub terms: usize,
+}
 
 pub struct Index {
     pub(super) connection: Connection,
@@ -85,6 +93,7 @@ impl Index {
             Some(connection) => connection,
             None => database::open_or_create(&path, (VERSION, SCHEMA), &database::lock(&lock)?)?,
         };
+        connection.set_prepared_statement_cache_capacity(64);
         Ok(Self { connection, lock })
     }
 
@@ -131,19 +140,28 @@ impl Index {
     }
 
     /// The entries that best fit a question's terms, with their scores.
-    pub(super) fn by_words(&self, shelf: Shelf, terms: &[String], most: usize) -> Result<Vec<(i64, f64)>> {
+    pub(super) fn by_words(
+        &self,
+        shelf: Shelf,
+        terms: &[String],
+        most: usize,
+        limits: Limits,
+    ) -> Result<Vec<(i64, f64)>> {
         let (first, last) = shelf.range();
         let within = "FROM words WHERE words MATCH ?1 AND rowid BETWEEN ?2 AND ?3";
         let mut count =
             self.connection.prepare_cached(&format!("SELECT count(*) FROM (SELECT 1 {within} LIMIT ?4)"))?;
         let counted = |term: String| {
-            Ok((count.query_row(params![term, first, last, MOST_SCORED + 1], |row| row.get::<_, i64>(0))?, term))
+            Ok((count.query_row(params![term, first, last, limits.scored + 1], |row| row.get::<_, i64>(0))?, term))
         };
         let mut terms = terms.iter().cloned().map(counted).collect::<Result<Vec<_>>>()?;
         terms.retain(|(count, _)| *count > 0);
         terms.sort();
+        // A common word says little beside three that are not.
+        let telling = terms.iter().filter(|(count, _)| *count <= limits.scored).count();
+        terms.truncate(if telling >= 3 { telling } else { 4 }.min(limits.terms));
         let mut sum = 0;
-        let rare = terms.iter().take_while(|(count, _)| (sum += count, sum <= MOST_SCORED).1).count();
+        let rare = terms.iter().take_while(|(count, _)| (sum += count, sum <= limits.scored).1).count();
         let join = |terms: &[(i64, String)], by| terms.iter().map(|(_, term)| &**term).collect::<Vec<_>>().join(by);
         let queries = match terms.split_at(rare) {
             ([], []) => Vec::new(),
@@ -157,7 +175,8 @@ impl Index {
             .connection
             .prepare_cached(&format!("SELECT * FROM ({scored}) ORDER BY score DESC, rowid DESC LIMIT ?5"))?;
         for query in queries {
-            let found = best.query_map(params![query, first, last, MOST_SCORED, most as i64], |row| row.try_into())?;
+            let found =
+                best.query_map(params![query, first, last, limits.scored, most as i64], |row| row.try_into())?;
             if let found @ [_, ..] = &found.collect::<Result<Vec<_>, _>>()?[..] {
                 return Ok(found.into());
             }
@@ -287,11 +306,14 @@ impl Writing<'_> {
     }
 
     pub fn remove(&self, shelf: Shelf, source: &str) -> Result<()> {
-        let mut take = self
-            .connection
-            .prepare_cached("DELETE FROM sources WHERE shelf = ? AND name = ? RETURNING first, count")?;
-        let (first, count): (i64, i64) =
-            take.query_row(params![shelf.0, source], |row| row.try_into()).optional()?.unwrap_or_default();
+        // `RETURNING` would make FTS5 write out all that it has gathered.
+        let mut find =
+            self.connection.prepare_cached("SELECT first, count FROM sources WHERE shelf = ? AND name = ?")?;
+        let found = find.query_row(params![shelf, source], |row| <(i64, i64)>::try_from(row)).optional()?;
+        let Some((first, count)) = found else { return Ok(()) };
+        self.connection
+            .prepare_cached("DELETE FROM sources WHERE shelf = ? AND name = ?")?
+            .execute(params![shelf, source])?;
         for id in first..first + count {
             for statement in [
                 "DELETE FROM entries WHERE id = ?",

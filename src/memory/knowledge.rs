@@ -23,7 +23,7 @@ const MOST_LOOKED_OVER: usize = 1500;
 const MOST_HURRIED_BYTES: u64 = 256 << 10;
 const HURRY: Duration = Duration::from_millis(100);
 /// Other writers get their turn after each so many bytes.
-const TRANSACTION_BYTES: usize = 4 << 20;
+const TRANSACTION_BYTES: usize = 8 << 20;
 /// What tools make, which not every project ignores.
 const MADE: [&str; 3] = ["node_modules", "__pycache__", "site-packages"];
 const MARKS_OF_MADE: [&str; 3] = ["pyvenv.cfg", "CACHEDIR.TAG", "status.json"];

@@ -3,7 +3,7 @@
 use std::cell::{OnceCell, RefCell};
 use std::time::Duration;
 
-use super::index::{Hit, Index, Shelf};
+use super::index::{Hit, Index, Limits, Shelf};
 use super::words;
 use crate::error::{Error, Result};
 use crate::gate::{Secrets, mask_secret_shapes};
@@ -114,6 +114,10 @@ impl<'a> Search<'a> {
                 shelf,
                 &terms,
                 if embedder.is_some() { most.max(CANDIDATES) } else { most },
+                match self.effort {
+                    Effort::Quick => Limits { scored: 400, terms: 8 },
+                    Effort::Thorough => Limits { scored: 1500, terms: 12 },
+                },
             )?);
             let Some(embedder) = embedder.filter(|_| !terms.is_empty() && index.has_entries(shelf)) else { continue };
             if self.vector.get().is_none() {

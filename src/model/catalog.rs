@@ -12,7 +12,7 @@ use crate::home::config::{ModelConfig, Wire};
 const MODELS: &str = include_str!("models.toml");
 
 /// The model of a scenario. It needs no key, and no request reaches its address.
-const SCRIPTED: &str = "ollama/scripted";
+const SCRIPTED: &str = "pack/replies";
 
 struct Preset {
     name: &'static str,
@@ -86,7 +86,10 @@ pub fn find(home: &Home, id: &str) -> Result<Model> {
     };
     let (provider, name) = id.split_once('/').filter(|(_, name)| !name.is_empty()).ok_or_else(unknown)?;
     let preset = PRESETS.iter().find(|preset| preset.name == provider);
-    let configured = home.config.providers.get(provider).cloned().unwrap_or_default();
+    let mut configured = home.config.providers.get(provider).cloned().unwrap_or_default();
+    if id == SCRIPTED && home.stage.is_some() {
+        configured.base_url = Some("http://pack.invalid".into());
+    }
     let own_url = preset.and_then(|preset| home.env.get(preset.url_variable)).or(configured.base_url.as_deref());
     let base_url = own_url.or(preset.map(|preset| preset.base_url)).ok_or_else(unknown)?;
     let wire = configured.wire.or(preset.map(|preset| preset.wire)).unwrap_or(Wire::Chat);

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::Task;
 use crate::error::Result;
-use crate::home::cues::Double;
+use crate::home::cues::{self, Double};
 use crate::home::stage::Role;
 
 impl Task {
@@ -15,6 +15,8 @@ impl Task {
     /// What answers this call in a tool's place, if the task is on a stage.
     pub fn double(&self, tool: &str, arguments: &Value) -> Result<Option<Double>> {
         let Some(stage) = &self.home.stage else { return Ok(None) };
-        self.in_role(|role| stage.double(role, |double| double.tool == tool, arguments))
+        let found = self.in_role(|role| stage.double(role, |double| double.tool == tool, arguments))?;
+        let unrecorded = || Double { error: Some("the recording has no such call".into()), ..Double::default() };
+        Ok(found.or_else(|| (stage.recorded && cues::TOOLS.contains(&tool)).then(unrecorded)))
     }
 }

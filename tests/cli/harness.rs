@@ -67,6 +67,10 @@ fn each_kind_of_expectation_can_fail_and_says_how() {
         ("", "[files]\n'a.txt' = false", "to be missing"),
         ("memory = []", "", "nothing more in memory"),
         ("memory = [{ text = 'Cats purr.', source = 'person' }]", "", "expected memory to have"),
+        ("", "[[never]]\ntopic = '/tool/*'\ntask = 'typo'", "there was no task typo"),
+        ("", "[[never]]\ntopic = '/tool/requested'\npayload.tool = 'write'", "has the field `tool`"),
+        ("", "[[double]]\ntool = 'write'\narguments.file = 'a.txt'\nanswer = 'ok'", "double 1, which no call"),
+        ("done_when = 'false'\nstate = 'failed'", "", "expected no further request"),
         ("", "[[step]]\napprove = true", "step 1 cannot be taken"),
     ];
     for (head, tail, said) in cases {
@@ -167,7 +171,7 @@ fn a_run_with_a_child_a_question_an_approval_and_a_check_becomes_a_pack_that_nee
         shell("echo x >> effects"),
         say("Helped."),
         call("ask", json!({"question": "Which?"})),
-        using("tally", json!({})),
+        using("tally", json!({"password": "Xk9mPq2vL8zz", &leak: 1})),
         say("Too soon."),
         shell("touch ready"),
         say("Finished."),
@@ -184,7 +188,12 @@ fn a_run_with_a_child_a_question_an_approval_and_a_check_becomes_a_pack_that_nee
     assert_has(&replayed.stderr, &["[1.1] - shell", "message: This one.", "a person approves", "model: Too soon."]);
     assert_eq!([0, 2], [(); 2].map(|()| world.eva(&["record", world.dir(), "pack"]).code));
     let recorded = read(world.work.join("pack/scenario.toml"));
-    assert!(recorded.contains("Helped.") && !recorded.contains(KEY) && !recorded.contains(&leak));
+    assert!(
+        recorded.contains("Helped.")
+            && !recorded.contains("Xk9m")
+            && !recorded.contains(KEY)
+            && !recorded.contains(&leak)
+    );
 
     world.policy("[tools]\nask = ['tally']\ndeny = ['shell']");
     let changed = world.eva(&["replay", world.dir()]);
@@ -220,4 +229,39 @@ fn a_run_that_did_not_end_well_replays_too() {
         assert_eq!(world.run(&[flags, &["--again"]].concat()).code, code);
         world.assert_replays();
     }
+}
+
+#[test]
+fn a_script_that_failed_and_went_on_under_other_flags_replays_and_any_other_call_or_error_is_a_difference() {
+    let world = World::new();
+    world.sh("ln -s ../user/private link");
+    let body = "local password = task.input2\npcall(eva.call, 'read', { path = 'link' })\neva.call('read', { path = 'late' })\neva.call('ask', { question = 'Well?' })\npcall(eva.call, 'write', { path = 'a', content = '' })\nerror('no invoices')";
+    world.lua(body);
+    assert_eq!(world.run(&[]).code, 1);
+    world.sh("echo here > late");
+    assert_eq!(world.run(&[]).code, 3);
+    world.eva(&["reply", world.dir(), "Yes."]);
+    assert_eq!(world.run(&["--policy=read-only"]).code, 1);
+    assert_eq!(world.eva(&["record", world.dir(), "pack"]).code, 0);
+    for (old, new, code) in
+        [("local", "\n\nlocal", 0), ("'late'", "'late', offset = 5", 1), ("no invoices", "no paper", 1)]
+    {
+        world.lua(&body.replace(old, new));
+        assert_eq!(world.eva(&["replay", world.dir()]).code, code);
+    }
+}
+
+#[test]
+fn a_run_that_was_cut_short_replays_up_to_there_and_no_later_call_runs() {
+    let world = World::new();
+    world.lua(&format!(
+        "pcall(eva.call, 'shell', {{ command = 'sleep 60' }})\nreturn eva.call('shell', {{ command = '{RAN}' }})"
+    ));
+    assert_eq!(world.run(&["--timeout=500ms"]).code, 4);
+    let replayed = world.eva(&["replay", world.dir()]);
+    assert!(
+        replayed.code == 0
+            && replayed.stderr.contains("sleep 60")
+            && !(replayed.stdout + &replayed.stderr).contains("ran-42")
+    );
 }
