@@ -34,6 +34,17 @@ export type Ending = {
 -- What an adapter's `run` gets after its arguments.
 export type Context = { key: string, env: { [string]: string }, workspace: string }
 
+-- What a trigger may set.
+declare INTERVAL: (string | number)?
+declare SETTLE: (string | number)?
+declare WATCH: (string | { string })?
+declare TAIL: (string | { string })?
+declare TOPICS: (string | { string })?
+declare ONCE: boolean?
+declare PRIORITY: number?
+declare WORKSPACE: string?
+declare POLICY: string?
+
 declare eva: {
 	-- A tool's bare, whole result. Raises an error when the call is denied or fails.
 	call: (tool: string, arguments: { [string]: any }) -> string,

@@ -1,7 +1,7 @@
 -- When nobody has worked for half an hour, takes the next line of backlog.txt. With none left, it calls no model.
 INTERVAL = "5m"
 
-function check(tick)
+function check(tick): Spec?
 	if eva.idle() < 30 * 60 or tick.open_tasks > 0 or #eva.glob("backlog.txt") == 0 then
 		return nil
 	end

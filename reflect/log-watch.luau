@@ -3,7 +3,7 @@
 TAIL = "app.log"
 SETTLE = "2s"
 
-function check(event)
+function check(event: any)
 	local tasks = {}
 	for at, line in event.lines do
 		if #tasks < 5 and (line:find("ERROR") or line:find("FATAL") or line:find("level=error")) then

@@ -20,20 +20,37 @@ class Embedder:
     """Keeps its vectors on disk, as a manual takes minutes on a small machine."""
 
     def __init__(self, cache: str) -> None:
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+        self.tokenizer = Tokenizer.from_file(
+            hf_hub_download(MODEL, "tokenizer.json")
+        ).compile()
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self.session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"), options)
+        self.session = onnxruntime.InferenceSession(
+            hf_hub_download(MODEL, "onnx/model.onnx"), options
+        )
         self.cache = dbm.dumb.open(cache, "c")  # noqa: SIM115
 
     def embed(self, text: str) -> list[float]:
         key = hashlib.sha256(text.encode()).hexdigest()
         if key not in self.cache:
-            encoded = self.tokenizer.encode(text, padding=None, truncation=Truncation(MOST_TOKENS))
+            encoded = self.tokenizer.encode(
+                text, padding=None, truncation=Truncation(MOST_TOKENS)
+            )
             ids = np.array([encoded.ids], dtype=np.int64)
-            inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-            self.cache[key] = self.session.run(None, inputs)[0][0].mean(axis=0).astype(np.float32).tobytes()
-        return [float(number) for number in np.frombuffer(self.cache[key], dtype=np.float32)]
+            inputs = {
+                "input_ids": ids,
+                "attention_mask": np.ones_like(ids),
+                "token_type_ids": np.zeros_like(ids),
+            }
+            self.cache[key] = (
+                self.session.run(None, inputs)[0][0]
+                .mean(axis=0)
+                .astype(np.float32)
+                .tobytes()
+            )
+        return [
+            float(number) for number in np.frombuffer(self.cache[key], dtype=np.float32)
+        ]
 
 
 def serve(port: int, embedder: Embedder) -> None:
@@ -49,8 +66,17 @@ def serve(port: int, embedder: Embedder) -> None:
             self.answer({"model": MODEL})
 
         def do_POST(self) -> None:
-            texts = json.loads(self.rfile.read(int(self.headers["content-length"])))["input"]
-            self.answer({"data": [{"index": at, "embedding": embedder.embed(text)} for at, text in enumerate(texts)]})
+            texts = json.loads(self.rfile.read(int(self.headers["content-length"])))[
+                "input"
+            ]
+            self.answer(
+                {
+                    "data": [
+                        {"index": at, "embedding": embedder.embed(text)}
+                        for at, text in enumerate(texts)
+                    ]
+                }
+            )
 
     HTTPServer(("127.0.0.1", port), Handler).serve_forever()
 

@@ -22,7 +22,7 @@ local function pack(value: any, depth: number): any
 	end
 	local copy: any = {}
 	for key: any, member in pairs(value) do
-		local marked = not isList and (type(key) == "number" or string.sub(key, 1, 1) == "#")
+		local marked = not isList and (type(key) == "number" or string.sub(key :: string, 1, 1) == "#")
 		copy[if marked then `#{key}` else key] = pack(member, depth + 1)
 	end
 	return copy

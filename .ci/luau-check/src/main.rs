@@ -17,6 +17,10 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
         for name in ["run", "check", "on_done", "on_dead"] {
             problems.retain(|problem| !problem.message.starts_with(&format!("Function '{name}' is never used")));
         }
+        // These are declared so that a trigger sets them.
+        for name in ["INTERVAL", "SETTLE", "WATCH", "TAIL", "TOPICS", "ONCE", "PRIORITY", "WORKSPACE", "POLICY"] {
+            problems.retain(|problem| !problem.message.starts_with(&format!("Built-in global '{name}' is over")));
+        }
         for problem in problems {
             println!("{file}:{}: {}", problem.line + 1, problem.message);
             code = ExitCode::FAILURE;
