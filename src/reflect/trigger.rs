@@ -132,14 +132,15 @@ impl Trigger {
         }
     }
 
+    /// Its work is boxed, as room for all of it would be 30 KB for each trigger at rest.
     pub async fn run(mut self) -> Result<()> {
-        self.reload().await?;
+        Box::pin(self.reload()).await?;
         let bell = self.handle.bell.clone();
         loop {
-            let next = self.advance().await?;
+            let next = Box::pin(self.advance()).await?;
             if self.shared.ending.get() || (self.removed && self.under_way.is_empty()) {
                 self.save_cursor()?;
-                return self.rest(true).await;
+                return Box::pin(self.rest(true)).await;
             }
             let _ = tokio::time::timeout(next.saturating_sub(self.shared.clock.steady()), bell.notified()).await;
         }

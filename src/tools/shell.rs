@@ -111,7 +111,9 @@ pub async fn execute(
     task: &Task,
     admit: impl FnOnce() -> Result<Permit<Run>, ToolError>,
 ) -> Result<Finished, ToolError> {
-    let earlier = task.prepare_sandbox().await?;
+    // A recording answers each command, so it also plays where there is no sandbox.
+    let is_recorded = task.home.stage.as_ref().is_some_and(|stage| stage.recorded);
+    let earlier = if is_recorded { Vec::new() } else { task.prepare_sandbox().await? };
     let finished = task.gate.run(admit()?).await;
     task.mend_dir(false)?;
     let mut finished = finished.map_err(failed_on("the command did not start"))?;
