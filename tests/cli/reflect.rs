@@ -366,10 +366,11 @@ fn idle_autonomy_takes_one_item_at_a_time_and_only_when_nobody_works() {
         world.scripted(
             |request| if request.user() == "Do the job." { Answer::Stalled(say("never")) } else { say("ok").into() },
         );
-    world.trigger("idle.luau", &include_str!("../../reflect/idle.luau").replace("\"5m\"", "'20ms'"));
+    // The script itself says what it sees, so no check that began before a person came is still under way.
+    let probe = "print('idle', eva.idle() == 0, eva.idle() > 1800)\nif eva.idle()";
     world.trigger(
-        "probe.lua",
-        "INTERVAL = '20ms'\nfunction check() print('idle', eva.idle() == 0, eva.idle() > 1800) end",
+        "idle.luau",
+        &include_str!("../../reflect/idle.luau").replace("\"5m\"", "'20ms'").replace("if eva.idle()", probe),
     );
     let reflect = world.reflect(&[]);
     reflect.until_said("idle\tfalse\ttrue", 5);
