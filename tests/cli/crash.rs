@@ -77,9 +77,12 @@ fn kills_of_a_tree_or_of_one_of_its_children_repeat_and_lose_nothing() {
             }
             _ => say(&request.results().iter().filter(|told| told.contains("interrupted")).count().to_string()),
         });
-        let began = Instant::now();
+        let (began, mut tries) = (Instant::now(), 0);
         while let Some(pace) = pace.filter(|_| world.status()["state"] != "done") {
             assert!(read(world.task.join("output.txt")).matches("failed: job.lua").count() < 100, "it cannot go on");
+            // Each kill lengthens the journal, so at one pace every later run could die before it has read it.
+            tries += 1;
+            let pace = pace * (1 + tries / 20);
             let mut process = world.start(&[]);
             std::thread::sleep(pace.mul_f64(random.f64() / 2.0));
             let children = read(format!("/proc/{0}/task/{0}/children", process.0.id()));
