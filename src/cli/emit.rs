@@ -5,7 +5,6 @@ use serde_json::Value;
 use super::{Place, run};
 use crate::agent::desk::{self, Errand};
 use crate::error::{At, Error, Result};
-use crate::gate::Secrets;
 use crate::task::bulletin::{Emitted, Entry, HomeEvent, PAYLOAD_LIMIT};
 
 #[derive(clap::Args)]
@@ -26,8 +25,7 @@ pub fn run(place: &Place, Arguments { topic, payload }: Arguments) -> Result<u8>
     match place {
         Place::Inside(desk) => desk::send(desk, &Errand::Emit(topic, payload))?,
         Place::Outside(home) => {
-            Secrets::new(&home.env, &crate::model::catalog::key_variables(home), |_| false)
-                .mask_value(&mut payload, &[]);
+            crate::model::catalog::secrets(home).mask_value(&mut payload, &[]);
             Entry::new(HomeEvent::Emitted(Emitted::new(&topic, payload).map_err(Error::usage)?)).publish(home)?;
         }
     }

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use super::output::{self, say};
 use crate::error::{At, Error, Result};
 use crate::folder::absolute;
-use crate::gate::Secrets;
 use crate::home::Home;
 use crate::memory::facts::{self, Fact, Facts, Outcome, PERSON, Scope, State};
 use crate::memory::search::{Effort, Search};
@@ -201,7 +200,7 @@ fn texts(home: &Home, words: &[String]) -> Result<Vec<String>> {
             .collect(),
         words => vec![words.join(" ")],
     };
-    let secrets = Secrets::new(&home.env, &crate::model::catalog::key_variables(home), |_| false);
+    let secrets = crate::model::catalog::secrets(home);
     for (number, text) in (1..).zip(&texts) {
         let checked = if secrets.mask(text) == **text {
             facts::check(text)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::index::{Hit, Index, Limits, Shelf};
 use super::words;
 use crate::error::{Error, Result};
-use crate::gate::{Secrets, mask_secret_shapes};
+use crate::gate::mask_secret_shapes;
 use crate::home::Home;
 use crate::model::embed::{Embedder, Vector};
 use crate::text;
@@ -69,7 +69,7 @@ impl<'a> Search<'a> {
     }
 
     async fn embed(&self, embedder: &Embedder, texts: impl Iterator<Item = &str>) -> Result<Vec<Vector>> {
-        let keys = Secrets::new(&self.home.env, &crate::model::catalog::key_variables(self.home), |_| false);
+        let keys = crate::model::catalog::secrets(self.home);
         let masked = |whole| text::head(&mask_secret_shapes(&keys.mask(whole)), MOST_EMBEDDED_BYTES).to_owned();
         let texts: Vec<_> = texts.map(masked).collect();
         (self.before_embedding)(embedder.id(), texts.len())?;

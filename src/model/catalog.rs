@@ -46,6 +46,11 @@ pub fn key_variables(home: &Home) -> Vec<String> {
     PRESETS.iter().map(|preset| preset.key.into()).chain(configured).collect()
 }
 
+/// What must be masked where no task's policy passes any of it on.
+pub fn secrets(home: &Home) -> crate::gate::Secrets {
+    crate::gate::Secrets::new(&home.env, &key_variables(home), |_| false)
+}
+
 /// The variables that a model's address and key come from here, or that it needs and lacks.
 pub fn variables(home: &Home, id: &str) -> Vec<String> {
     let provider = id.split('/').next().unwrap_or_default();

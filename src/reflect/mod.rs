@@ -126,7 +126,7 @@ impl Shared {
         let workspace = workspace.clone().or(crate::task::is_safe_workspace(cwd, &home).then(|| cwd.clone()));
         let own = || ["reflect", "schedules"].map(|folder| home.path.join(folder)).into();
         let loaded_from = Some(options.paths.clone()).filter(|paths| !paths.is_empty()).unwrap_or_else(own);
-        let secrets = Secrets::new(&home.env, &crate::model::catalog::key_variables(&home), |_| false);
+        let secrets = crate::model::catalog::secrets(&home);
         // A scenario must go the same way each time.
         let (watcher, queue) = match home.stage {
             Some(_) => (watcher::Watcher::by_hand(), queue::Queue::new(1)),
