@@ -67,6 +67,8 @@ declare eva: {
 	state: any,
 	-- In a trigger: has `check` called at this time, in place of any that was asked for before.
 	wake: (time: number?) -> (),
+	-- In a trigger in the home: what `eva evolve run --json` prints.
+	evolve: () -> { state: string, reason: string?, proposal: { id: string, state: string }? },
 	json: {
 		encode: (value: any) -> string,
 		decode: (text: string) -> any,

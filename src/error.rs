@@ -19,8 +19,8 @@ pub enum Kind {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Error {
     pub kind: Kind,
-    cause: String,
-    hint: Option<String>,
+    pub cause: String,
+    pub hint: Option<String>,
 }
 
 impl Error {

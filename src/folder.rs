@@ -83,20 +83,36 @@ impl Folder {
 
     /// Puts `bytes` in place of the entry, all or nothing. `like` gives its mode and owner.
     pub fn replace(&self, name: impl AsRef<OsStr>, bytes: &[u8], like: Option<&fs::Metadata>) -> io::Result<File> {
-        let draft = format!(".eva-{:016x}.tmp", fastrand::u64(..));
+        self.replace_as(name, bytes, like.map(|like| (like, like.permissions())))
+    }
+
+    pub fn replace_as(
+        &self,
+        name: impl AsRef<OsStr>,
+        bytes: &[u8],
+        like: Option<(&fs::Metadata, fs::Permissions)>,
+    ) -> io::Result<File> {
+        let draft = draft_name();
         let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::EXCL | CAREFUL;
         let mut file = File::from(openat(self, &draft, flags, Mode::from_raw_mode(0o666))?);
         let mut fill = || {
-            if let Some(like) = like {
+            if let Some((like, mode)) = like.clone() {
                 // Only root may give a file away; for others it stays theirs, as with any editor.
                 let _ = fchown(&file, Some(like.uid()), Some(like.gid()));
-                file.set_permissions(like.permissions())?;
+                file.set_permissions(mode)?;
             }
             file.write_all(bytes)?;
             self.rename(&draft, name.as_ref())
         };
         fill().inspect_err(|_| drop(self.remove(&draft)))?;
         Ok(file)
+    }
+
+    /// Puts a symbolic link in place of the entry, all or nothing.
+    pub fn link(&self, name: impl AsRef<OsStr>, target: &Path) -> io::Result<()> {
+        let draft = draft_name();
+        rustix::fs::symlinkat(target, self, &draft)?;
+        self.rename(&draft, name)
     }
 
     pub fn rename(&self, from: &str, to: impl AsRef<OsStr>) -> io::Result<()> {
@@ -113,6 +129,10 @@ impl Folder {
     }
 }
 
+fn draft_name() -> String {
+    format!(".eva-{:016x}.tmp", fastrand::u64(..))
+}
+
 impl AsFd for Folder {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
@@ -123,6 +143,41 @@ impl AsFd for Folder {
 pub fn open_file(path: &Path) -> io::Result<File> {
     let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
     Folder::open(folder)?.read(name)
+}
+
+/// What one of eva's own folders holds, if it exists.
+pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// A folder in `parent` that nobody else can enter, and that is removed when it is dropped.
+pub fn private(parent: &Path, prefix: &str) -> crate::error::Result<tempfile::TempDir> {
+    let (parent, mode) = (absolute(parent).at(parent)?, std::os::unix::fs::PermissionsExt::from_mode(0o700));
+    tempfile::Builder::new().prefix(prefix).permissions(mode).tempdir_in(&parent).at(parent)
+}
+
+/// Removes whatever is at a path of eva's own, and follows no link.
+pub fn remove_all(path: &Path) -> crate::error::Result<()> {
+    let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
+    optional(if is_folder { fs::remove_dir_all(path) } else { fs::remove_file(path) }).at(path).map(drop)
+}
+
+/// Copies a file with its mode, or a link as a link, to a new name.
+pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Ok(target) = from.read_link() {
+        return std::os::unix::fs::symlink(target, to);
+    }
+    let (mut from, mut to) = (open_file(from)?, File::create_new(to)?);
+    to.set_permissions(from.metadata()?.permissions()).and_then(|()| io::copy(&mut from, &mut to).map(drop))
+}
+
+/// Gives each of two entries the other's name, at once.
+pub fn swap(one: &Path, other: &Path) -> io::Result<()> {
+    match rustix::fs::renameat_with(CWD, one, CWD, other, rustix::fs::RenameFlags::EXCHANGE) {
+        Err(Errno::INVAL) => Err(io::Error::other("its file system cannot swap two names at once, as NFS cannot")),
+        swapped => Ok(swapped?),
+    }
 }
 
 /// For folders that are read at every start. It spares the allocations and calls of `read_dir`.

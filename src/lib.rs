@@ -2,6 +2,10 @@
 
 pub mod cli;
 
+pub mod care;
+
+pub mod evolve;
+
 pub mod harness;
 
 pub mod reflect;
@@ -23,6 +27,7 @@ pub mod gate;
 
 pub mod journal;
 pub mod sandbox;
+pub mod store;
 
 pub mod home;
 

@@ -70,6 +70,10 @@ pub fn after(span: Duration) -> String {
     humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_epoch() + span).to_string()
 }
 
+pub fn before(span: Duration) -> String {
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_epoch().saturating_sub(span)).to_string()
+}
+
 /// How far a scenario's clock is ahead of the machine's.
 static AHEAD_MICROS: AtomicI64 = AtomicI64::new(0);
 

@@ -28,12 +28,16 @@ pub fn outer_rules(root: &Path) -> Vec<PathBuf> {
 }
 
 fn rules_of(folder: &Path) -> Gitignore {
+    // Most folders have none, and that takes fewer calls to find out than to open one with care.
+    let files = RULE_FILES.iter().map(|name| folder.join(name)).filter(|file| file.symlink_metadata().is_ok());
+    rules_in(folder, files.filter_map(|file| text::read_bytes(open_file(&file).ok()?, text::SETTINGS_LIMIT).ok()))
+}
+
+/// The rules that ignore files with these contents give in a folder.
+pub fn rules_in(folder: &Path, files: impl IntoIterator<Item = Vec<u8>>) -> Gitignore {
     let mut rules = GitignoreBuilder::new(folder);
-    for file in RULE_FILES {
-        let read = open_file(&folder.join(file))
-            .and_then(|file| text::read_bytes(file, text::SETTINGS_LIMIT))
-            .unwrap_or_default();
-        encoding_rs::UTF_8.decode(&read).0.lines().for_each(|line| _ = rules.add_line(None, line));
+    for bytes in files {
+        encoding_rs::UTF_8.decode(&bytes).0.lines().for_each(|line| _ = rules.add_line(None, line));
     }
     rules.build().unwrap_or_else(|_| Gitignore::empty())
 }

@@ -37,7 +37,7 @@ impl LastWords {
         theirs.into_blocking_fd()
     }
 
-    pub fn take(&self, secrets: &crate::gate::Secrets) -> Option<String> {
+    pub fn take(&self, secrets: &crate::home::secrets::Secrets) -> Option<String> {
         self.1.borrow().iter().for_each(|pipe| _ = keep(&self.0, |buffer| Ok(rustix::io::read(&**pipe, buffer)?)));
         // Masking comes before the cut, which could otherwise leave most of a key behind.
         let words = secrets.mask(String::from_utf8_lossy(&self.0.take()).into_owned());

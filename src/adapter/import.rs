@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::manifest::{self, Manifest};
 use crate::error::{At, Result};
-use crate::gate::secret_shape;
+use crate::home::secrets::secret_shape;
 use crate::home::{Env, Home};
 use crate::text;
 

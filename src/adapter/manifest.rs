@@ -87,12 +87,24 @@ pub fn names(home: &Home) -> Vec<String> {
     names
 }
 
+/// The names of the manifests, and of the scripts in a generation's folder of capabilities.
+pub fn names_with(home: &Home, scripts: &Path) -> Vec<String> {
+    let name = |file: PathBuf| Some(file.file_name()?.to_str()?.strip_suffix(".luau")?.to_owned());
+    let scripts = crate::folder::entries(scripts).filter_map(name).filter(|name| is_name(name));
+    names(home).into_iter().chain(scripts).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
 /// A manifest that does not load may still have secrets, so any variable that it has the name of counts as one.
 pub fn variables_in_broken(home: &Home, name: &str) -> Vec<String> {
     let bytes = std::fs::read(folder(home).join(format!("{name}.toml"))).unwrap_or_default();
     let text = encoding_rs::UTF_8.decode(&bytes).0;
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     words.filter(|word| !PUBLIC.contains(word) && home.env.get(word).is_some()).map(String::from).collect()
+}
+
+pub fn opening_comment(source: &str) -> String {
+    let lines = source.lines().filter(|line| !line.starts_with("--!")).map_while(|line| line.strip_prefix("--"));
+    lines.map(str::trim).collect::<Vec<_>>().join(" ")
 }
 
 pub fn is_name(name: &str) -> bool {
@@ -125,6 +137,18 @@ impl Manifest {
         }
         manifest.script = manifest.script.map(|script| folder(home).join(expand(&script, &home.user)));
         Ok(Some(manifest))
+    }
+
+    /// A manifest, or else a script in a generation's folder of capabilities. That has no files, hosts or secrets,
+    /// and the comment that opens it is its description.
+    pub fn find(home: &Home, scripts: &Path, name: &str) -> Result<Option<Self>> {
+        let (found, file) = (Self::load(home, name)?, scripts.join(format!("{name}.luau")));
+        if found.is_some() || !is_name(name) || name.len() > 200 {
+            return Ok(found);
+        }
+        let Some(source) = text::read_optional(&file).input_at(&file)? else { return Ok(None) };
+        let keys = serde_json::json!({"transport": "lua", "script": file, "description": opening_comment(&source)});
+        Ok(Some(Self { name: name.into(), ..serde_json::from_value(keys).at(&file)? }))
     }
 
     fn check(&self) -> Result<(), String> {

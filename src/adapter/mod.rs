@@ -15,8 +15,10 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::error::Result;
-use crate::gate::{Chain, Gate, Permit, Secrets, Use};
+use crate::gate::{Chain, Gate, Permit, Use};
+use crate::home::secrets::{Secrets};
 use crate::home::Home;
+use crate::home::generation::CAPABILITIES;
 use crate::task::Task;
 use crate::units::Span;
 use manifest::{Health, Manifest, Transport};
@@ -143,7 +145,7 @@ impl Adapters {
         if let Some(known) = self.0.borrow().get(name) {
             return Ok(Some(known.clone()));
         }
-        let Some(manifest) = Manifest::load(&task.home, name)? else { return Ok(None) };
+        let Some(manifest) = Manifest::find(&task.home, &task.part(CAPABILITIES), name)? else { return Ok(None) };
         let adapter = Rc::new(Adapter { doubled: double::tools(task, name)?, ..Adapter::new(task, manifest) });
         self.0.borrow_mut().insert(name.into(), adapter.clone());
         Ok(Some(adapter))

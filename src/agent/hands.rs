@@ -9,6 +9,7 @@ use super::watch::Watcher;
 use crate::adapter::Adapters;
 use crate::error::{Error, Result};
 use crate::home::Home;
+use crate::sandbox::Level;
 use crate::script::Answer;
 use crate::task::conversation::Call;
 use crate::task::event::Halt;
@@ -57,24 +58,31 @@ impl Hands {
     }
 }
 
-/// One call of `use`, for a capability that the home's config or the command line has named.
-pub async fn use_once(home: Rc<Home>, cwd: PathBuf, capability: &str, arguments: Value) -> Result<String, String> {
+/// One call under the home's default policy, which `allow` adds a capability to. Also gives the sandbox that it had.
+pub async fn call_once(
+    home: Rc<Home>,
+    cwd: PathBuf,
+    allow: Option<&str>,
+    tool: &str,
+    arguments: Value,
+) -> Result<(Answer, Option<Level>)> {
     let dir = home.path.join("triggers").join(crate::units::new_id());
-    let (allow, trigger) = (Some(capability.into()), Some(Triggered { own_calls: true, ..Triggered::default() }));
-    let launch = Launch {
-        dir: dir.clone(),
-        cwd,
-        input: Some(format!("A call of {capability}")),
-        allow,
-        trigger,
-        ..Launch::default()
-    };
+    let (input, trigger) = (
+        Some(format!("A call of {}", allow.unwrap_or(tool))),
+        Some(Triggered { own_calls: true, ..Triggered::default() }),
+    );
+    let launch = Launch { dir: dir.clone(), cwd, input, allow: allow.map(Into::into), trigger, ..Launch::default() };
     let call = async {
         let hands = Hands::open(home, launch, &Script::default())?;
-        let answer = hands.call("use", arguments).await;
+        let answer = hands.call(tool, arguments).await.map(|answer| (answer, hands.task.state().sandbox));
         hands.finish().await.and(answer)
     };
-    let answer = call.await.map_err(|error| error.to_string());
-    let _ = std::fs::remove_dir_all(dir);
-    Ok(answer??.as_str().unwrap_or_default().into())
+    (call.await, std::fs::remove_dir_all(dir)).0
+}
+
+/// For a capability that the home's config or the command line has named.
+pub async fn use_once(home: Rc<Home>, cwd: PathBuf, capability: &str, arguments: Value) -> Result<String, String> {
+    let (answer, _) =
+        call_once(home, cwd, Some(capability), "use", arguments).await.map_err(|error| error.to_string())?;
+    Ok(answer?.as_str().unwrap_or_default().into())
 }

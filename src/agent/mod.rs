@@ -94,6 +94,11 @@ impl Agent {
         })
     }
 
+    /// Has the model's text passed on as it comes, before it is known to be whole.
+    pub fn stream_to(&mut self, listener: request::Listener) {
+        self.models.listener = Some(listener);
+    }
+
     /// Says whether there is work, and if so marks the task as running.
     pub fn start(&self) -> Result<bool> {
         let task = &self.task;

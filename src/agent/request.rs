@@ -28,11 +28,15 @@ impl<T: Into<Halt>> From<T> for Setback {
     }
 }
 
+pub type Listener = Box<dyn Fn(&str)>;
+
 /// The task's model and then its fallbacks, or why there is none.
 pub struct Models {
     all: Result<Vec<Model>>,
     current: Cell<usize>,
     trimming_named: Cell<bool>,
+    /// Hears the text of each turn as it comes.
+    pub listener: Option<Listener>,
 }
 
 /// What is asked: the task's own conversation, or a text by itself.
@@ -57,7 +61,7 @@ impl Models {
                 .map(find)
                 .collect()
         });
-        Self { all, current: Cell::new(0), trimming_named: Cell::new(false) }
+        Self { all, current: Cell::new(0), trimming_named: Cell::new(false), listener: None }
     }
 
     pub fn current(&self) -> Result<&Model> {
@@ -169,11 +173,15 @@ impl Models {
         };
         let (tokens, request_bytes) = (reserved.input_tokens, request.bytes());
         let purpose = if let Question::Alone(purpose, _) = question { purpose } else { Purpose::Turn };
+        let hear =
+            |text: &str| self.listener.iter().filter(|_| purpose == Purpose::Turn).for_each(|listener| listener(text));
         let (completion, late) = match super::scripted::complete(task, purpose, reserved)? {
             Some(scripted) => scripted,
             None => {
-                let (completion, synced) =
-                    tokio::join!(model.complete(&permit, request, reserved, self.window(task)?), task.sync_meanwhile());
+                let (completion, synced) = tokio::join!(
+                    model.complete(&permit, request, reserved, self.window(task)?, &hear),
+                    task.sync_meanwhile()
+                );
                 synced.map(|()| (completion, None))?
             }
         };

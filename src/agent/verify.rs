@@ -118,6 +118,7 @@ async fn run_commands(task: &Task) -> Result<Vec<Evidence>, Halt> {
     if !commands.is_empty() && !past_checks && !task.approval(Subject::Checks { commands })? {
         return Err(Halt::Unverified("a person refused to let the checks run".into()));
     }
+    task.before_change()?;
     let mut evidence = Vec::new();
     for command in settings.commands() {
         let (judges, tool) = settings.judges_of(command).unwrap_or((&unjudged, "run"));

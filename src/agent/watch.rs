@@ -95,7 +95,9 @@ pub type ParentLines = Lines<BufReader<pipe::Receiver>>;
 pub async fn hear_parent(task: &Task, parent: Option<&mut ParentLines>) -> Halt {
     let Some(parent) = parent else { return std::future::pending().await };
     while let Ok(Some(line)) = parent.next_line().await {
-        let text = serde_json::from_str(&line).unwrap_or_default();
+        let Some(text) = serde_json::from_str(&line).unwrap_or(crate::task::launch::LET_GO) else {
+            return std::future::pending().await;
+        };
         if let Err(error) = mail::deliver(task, MessageKind::Instruction, text, crate::units::new_id()) {
             return error.into();
         }

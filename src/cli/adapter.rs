@@ -11,6 +11,7 @@ use crate::adapter::manifest::{self, Manifest};
 use crate::agent::hands;
 use crate::error::{At, Error, Result};
 use crate::home::Home;
+use crate::home::generation::CAPABILITIES;
 use crate::text::one_line;
 
 #[derive(clap::Args)]
@@ -60,7 +61,7 @@ pub async fn run(home: &Rc<Home>, Arguments { command, json }: Arguments) -> Res
 }
 
 fn list(home: &Home, json: bool) -> Result<u8> {
-    let row = |name: String| match Manifest::load(home, &name) {
+    let row = |name: String| match Manifest::find(home, &home.live(CAPABILITIES), &name) {
         Ok(manifest) => {
             let (transport, description) = manifest.map(|manifest| (manifest.transport, manifest.description)).unzip();
             json!({"name": name, "transport": transport, "description": description})
@@ -77,11 +78,12 @@ fn list(home: &Home, json: bool) -> Result<u8> {
             one_line(error.or(description).unwrap_or_default(), 300)
         )
     };
-    output::rows(json, manifest::names(home).into_iter().map(row), line).map(|()| 0)
+    output::rows(json, manifest::names_with(home, &home.live(CAPABILITIES)).into_iter().map(row), line).map(|()| 0)
 }
 
 async fn check(home: &Rc<Home>, names: Vec<String>, json: bool) -> Result<u8> {
-    let (all, cwd, mut code) = (manifest::names(home), crate::folder::absolute(".".as_ref()).input_at(".")?, 0);
+    let (all, cwd, mut code) =
+        (manifest::names_with(home, &home.live(CAPABILITIES)), crate::folder::absolute(".".as_ref()).input_at(".")?, 0);
     if let Some(name) = names.iter().find(|name| !all.contains(name)) {
         return Err(Error::usage(format!("there is no {name}.toml in {}", manifest::folder(home).display())));
     }

@@ -19,24 +19,11 @@ pub struct TaskFlags {
     /// default, read-only, no-tools, a policy in the home, or a file
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<String>,
-    /// The model to use
-    #[arg(long, value_name = "PROVIDER/NAME")]
-    model: Option<String>,
     /// A Lua agent, in place of the model's loop
     #[arg(long, value_name = "NAME|FILE")]
     agent: Option<String>,
-    /// Most replies of the model [default: 200]
-    #[arg(long, value_name = "N")]
-    max_steps: Option<u64>,
-    /// Most tokens, in and out [default: 20000000]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<u64>,
-    /// Most dollars; lifts the other defaults
-    #[arg(long, value_name = "USD")]
-    max_usd: Option<Dollars>,
-    /// Most time at work, over all runs [default: 1h]
-    #[arg(long, value_name = "DURATION")]
-    timeout: Option<Span>,
+    #[command(flatten)]
+    limits: LimitFlags,
     /// A command that must succeed before the task is done; can be repeated
     #[arg(long, value_name = "COMMAND", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     done_when: Vec<String>,
@@ -60,6 +47,34 @@ pub struct TaskFlags {
     pub json: bool,
 }
 
+#[derive(Args)]
+pub struct LimitFlags {
+    /// The model to use
+    #[arg(long, value_name = "PROVIDER/NAME")]
+    model: Option<String>,
+    /// Most replies of the model [default: 200]
+    #[arg(long, value_name = "N")]
+    max_steps: Option<u64>,
+    /// Most tokens, in and out [default: 20000000]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u64>,
+    /// Most dollars; lifts the other defaults
+    #[arg(long, value_name = "USD")]
+    max_usd: Option<Dollars>,
+    /// Most time at work, over all runs [default: 1h]
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Span>,
+}
+
+impl LimitFlags {
+    pub fn launch(&self) -> Result<Launch> {
+        let Self { max_steps: steps, timeout: time, max_tokens: tokens, max_usd: usd, .. } = *self;
+        let (cwd, budget) =
+            (absolute(".".as_ref()).input_at(".")?, Budget { steps, time, tokens, usd, ..Budget::default() });
+        Ok(Launch { cwd, model: self.model.clone(), budget, ..Launch::default() })
+    }
+}
+
 impl TaskFlags {
     pub fn launch(&self, dir: Option<&Path>, input: Option<String>) -> Result<Launch> {
         let absolute = |path: &Path| absolute(path).input_at(path);
@@ -70,25 +85,16 @@ impl TaskFlags {
         };
         Ok(Launch {
             dir: dir.map(absolute).transpose()?.unwrap_or_default(),
-            cwd: absolute(".".as_ref())?,
             input,
             workspace: self.workspace.as_deref().map(absolute).transpose()?,
             policy: self.policy.clone(),
-            model: self.model.clone(),
             agent: self.agent.clone(),
-            budget: Budget {
-                steps: self.max_steps,
-                time: self.timeout,
-                tokens: self.max_tokens,
-                usd: self.max_usd,
-                ..Budget::default()
-            },
             done_when: self.done_when.clone(),
             schema: self.schema.as_ref().map(schema).transpose()?,
             again: self.again,
             verbose: self.verbose,
             background: self.background,
-            ..Launch::default()
+            ..self.limits.launch()?
         })
     }
 }

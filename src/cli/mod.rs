@@ -3,8 +3,11 @@
 mod adapter;
 mod approve;
 mod audit;
+mod care;
+mod changes;
 mod dead_letters;
 mod emit;
+mod evolve;
 mod flags;
 mod knowledge;
 mod log;
@@ -13,6 +16,7 @@ mod map;
 mod mcp;
 mod memory;
 mod output;
+mod queue;
 mod record;
 mod reflect;
 mod reply;
@@ -20,6 +24,7 @@ mod run;
 mod schedule;
 mod service;
 mod skill;
+mod snapshot;
 mod stop;
 mod test;
 mod wait;
@@ -80,6 +85,10 @@ enum Command {
     Ls(ls::Arguments),
     /// Show a task's events
     Log(log::Arguments),
+    /// Show what a task has changed in its workspace
+    Diff(changes::Diff),
+    /// Take that back
+    Undo(changes::Undo),
     /// Wait for tasks to end, and exit with the first code that is not 0
     Wait(wait::Arguments),
     /// Stop a task
@@ -107,6 +116,22 @@ enum Command {
     /// Let other agents hand tasks to eva
     #[command(subcommand)]
     Mcp(mcp::Command),
+    /// Propose, list and compare changes to skills, rules and capabilities
+    #[command(subcommand)]
+    Evolve(evolve::Command),
+    /// List the states of those, or go back to one
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Write the home to a file, without its keys
+    Backup { file: PathBuf },
+    /// Fill a home that has no data from a backup
+    Restore { file: PathBuf },
+    /// Try a new binary on a copy of the home, then install it and hand over to it
+    Upgrade { binary: PathBuf },
+    /// Remove old tasks, and what only they needed
+    Gc(care::Gc),
+    /// Check the set-up, and give each problem its cure
+    Doctor(output::Format),
     /// Check the journals
     #[command(subcommand)]
     Audit(audit::Command),
@@ -138,7 +163,12 @@ pub fn main() -> ExitCode {
         Some("__convert") => return crate::convert::convert_main(&words.next().unwrap_or_default()),
         Some("__task") => in_runtime(run::ordered()),
         Some("__scenario") => in_runtime(async {
-            let verdict = crate::harness::play::main(words.next().as_deref() == Some("narrate"), words.next()).await;
+            let verdict = crate::harness::play::main(
+                words.next().as_deref() == Some("narrate"),
+                words.next(),
+                crate::evolve::decide_oldest,
+            )
+            .await;
             output::print([serde_json::json!(verdict)]).map(|()| 0)
         }),
         _ => in_runtime(dispatch(Cli::parse())),
@@ -166,7 +196,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
     }
     let place = &match crate::agent::desk::around() {
         Some(desk) => Place::Inside(desk),
-        None => Place::Outside(Home::open()?.into()),
+        None => Place::Outside(care::open_home()?),
     };
     match cli.command {
         None => run::task_dir(place, cli.task_dir.as_deref(), cli.input, cli.flags).await,
@@ -188,10 +218,19 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Some(Command::Test(arguments)) => test::run(place.home()?, arguments),
         Some(Command::Record(arguments)) => record::record(place.home()?, arguments),
         Some(Command::Replay(arguments)) => record::replay(place.home()?, arguments),
+        Some(Command::Diff(arguments)) => changes::diff(place.home()?, arguments),
+        Some(Command::Undo(arguments)) => changes::undo(place.home()?, arguments),
         Some(Command::Ls(arguments)) => ls::run(place.home()?, arguments),
         Some(Command::Log(arguments)) => log::run(place.home()?, arguments),
         Some(Command::Approve(arguments)) => approve::run(place.home()?, arguments, true).await,
         Some(Command::Deny(arguments)) => approve::run(place.home()?, arguments, false).await,
+        Some(Command::Evolve(command)) => Box::pin(evolve::run(place.home()?, command)).await,
+        Some(Command::Snapshot(command)) => snapshot::run(place.home()?, command),
+        Some(Command::Backup { file }) => care::backup(place.home()?, &file),
+        Some(Command::Restore { file }) => care::restore(place.home()?, &file),
+        Some(Command::Upgrade { binary }) => Box::pin(care::upgrade(place.home()?, &binary)).await,
+        Some(Command::Gc(arguments)) => care::gc(place.home()?, arguments),
+        Some(Command::Doctor(format)) => Box::pin(care::doctor(format)).await,
         Some(Command::Audit(command)) => audit::run(place.home()?, command),
     }
 }

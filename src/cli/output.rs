@@ -4,10 +4,38 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
+use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
 use crate::error::{At, Result};
 use crate::text::printable;
+
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default();
+pub const NOTABLE: Style = AnsiColor::Yellow.on_default();
+pub const FAINT: Style = Style::new().dimmed();
+
+#[derive(clap::Args)]
+pub struct Format {
+    /// One JSON object a line
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub fn has_colour() -> bool {
+    let is = |name, test: fn(&str) -> bool| std::env::var(name).is_ok_and(|value| test(&value));
+    io::stdout().is_terminal() && !is("NO_COLOR", |value| !value.is_empty()) && !is("TERM", |value| value == "dumb")
+}
+
+/// Anybody's text made harmless, and then given a style of eva's own.
+pub fn paint(style: Style, text: &str) -> String {
+    if has_colour() { format!("{style}{}{style:#}", printable(text)) } else { printable(text).into() }
+}
+
+/// Writes to standard output at once. The text must be harmless already.
+pub fn show(text: impl AsRef<[u8]>) -> bool {
+    io::stdout().write_all(text.as_ref()).and_then(|()| io::stdout().flush()).is_ok()
+}
 
 /// A line for a person, on standard error.
 pub fn say(line: impl Display) {
@@ -22,7 +50,23 @@ pub fn print(lines: impl IntoIterator<Item = impl Display>) -> Result<()> {
         let line = line.strip_suffix('\n').unwrap_or(&line);
         writeln!(out, "{}", if terminal { printable(line) } else { line.into() })
     };
-    match lines.into_iter().map(|line| line.to_string()).try_for_each(write).and_then(|()| out.flush()) {
+    unless_closed(lines.into_iter().map(|line| line.to_string()).try_for_each(write).and_then(|()| out.flush()))
+}
+
+/// Very many lines that are known to be harmless.
+pub fn stream(produce: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<()>) -> Result<()> {
+    let (mut out, mut written) = (io::BufWriter::with_capacity(64 << 10, io::stdout().lock()), Ok(()));
+    produce(&mut |line| {
+        if written.is_ok() {
+            written = out.write_all(line).and_then(|()| out.write_all(b"\n"));
+        }
+    })?;
+    unless_closed(written.and_then(|()| out.flush()))
+}
+
+/// A reader that has gone wants no more, and no complaint.
+fn unless_closed(written: io::Result<()>) -> Result<()> {
+    match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.at("standard output"),
     }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::output::{self, say};
-use crate::error::{At, Error, Result};
+use crate::error::{Error, Result};
 use crate::harness::play::Verdict;
 use crate::harness::record;
 use crate::harness::scratch::Runner;
@@ -45,11 +45,10 @@ pub fn record(home: &Home, Record { task, dir }: Record) -> Result<u8> {
 }
 
 pub fn replay(home: &Home, Replay { task, policy }: Replay) -> Result<u8> {
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let folder = tempfile::Builder::new().prefix("eva-replay-").permissions(private).tempdir().at("TMPDIR")?;
+    let folder = crate::folder::private(&std::env::temp_dir(), "eva-replay-")?;
     record::write(home, &index::find(home, &task)?, folder.path(), false)?;
     let is_other = policy.is_some();
-    let Verdict { difference, story, answer } = try_out(home, folder.path(), policy)?;
+    let Verdict { difference, story, answer, .. } = try_out(home, folder.path(), policy)?;
     let ran_commands = story.iter().any(|line| line.contains("- shell "));
     story.into_iter().for_each(say);
     if is_other && ran_commands {

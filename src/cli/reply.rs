@@ -32,9 +32,9 @@ pub async fn run(place: &Place, Arguments { task, text }: Arguments) -> Result<u
                         say(format_args!("the task gets this once `eva approve {id}` or `eva deny {id}` lets it go on"))
                     }
                     // An error must mean that nothing was said, or a second try would say it twice.
-                    None => {
-                        super::run::resume(home, &state).await.inspect_err(|_| drop(std::fs::remove_file(letter)))?
-                    }
+                    None => say(super::run::resume(home, &state)
+                        .await
+                        .inspect_err(|_| drop(std::fs::remove_file(letter)))?),
                 }
             }
         }

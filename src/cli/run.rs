@@ -15,6 +15,7 @@ use super::output::{self, say};
 use crate::agent::Agent;
 use crate::agent::desk::{self, Errand};
 use crate::error::{At, Error, Result};
+use crate::evolve::probation;
 use crate::home::Home;
 use crate::reflect::notice::{Message, Notice};
 use crate::task::launch::{self, Order, Report};
@@ -80,6 +81,7 @@ pub async fn start(place: &Place, mut launch: Launch, wait: Span, progress: Prog
         say("this task is done, so this is its stored answer; --again starts anew");
     }
     agent.run(working, wait.0, None).await?;
+    probation::review(home, &agent.task).await.inspect(|notice| say(notice));
     Ok(agent.task.state().report())
 }
 
@@ -122,6 +124,7 @@ pub async fn ordered() -> Result<u8> {
     tell(started.as_ref().map(|(_, agent)| agent))?;
     let (working, agent) = started?;
     let ran = agent.run(working, wait.0, parent).await;
+    probation::review(&agent.task.home, &agent.task).await;
     tell(ran.as_ref().map(|()| &agent))?;
     let state = agent.task.state().report();
     // A trigger tells of its own tasks, and a parent of its children.
@@ -137,15 +140,12 @@ pub async fn ordered() -> Result<u8> {
     code
 }
 
-/// After a reply or an approval: makes a background task go on, or says how to.
-pub async fn resume(home: &Home, state: &State) -> Result<()> {
+/// After a reply or an approval: makes a background task go on. Gives what a person should be told.
+pub async fn resume(home: &Home, state: &State) -> Result<String> {
     if remote::hand_to_trigger(home, state).await? {
-        say("`eva reflect` goes on with the task");
-        return Ok(());
+        return Ok("`eva reflect` goes on with the task".into());
+    } else if state.settings.background {
+        return launch::resume(state).await.map(|()| "the task goes on in the background".into());
     }
-    if state.settings.background {
-        return launch::resume(state).await.map(|()| say("the task goes on in the background"));
-    }
-    say(format_args!("to go on: {}", output::rerun_command(&state.origin.dir)));
-    Ok(())
+    Ok(format!("to go on: {}", output::rerun_command(&state.origin.dir)))
 }

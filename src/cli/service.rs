@@ -94,8 +94,7 @@ fn needed(home: &Home, arguments: &reflect::Arguments, mut paths: Vec<PathBuf>) 
         .map(String::as_str)
         .chain(of_schedules("model"));
     names.extend(models.flat_map(|id| catalog::variables(home, id)));
-    let of_home =
-        crate::reflect::letters::files_in(&home.path.join("policies")).map(|file| file.to_string_lossy().into_owned());
+    let of_home = crate::folder::entries(&home.path.join("policies")).map(|file| file.to_string_lossy().into_owned());
     for name in of_home.chain(launch.policy) {
         let passed = crate::gate::Policy::load(&name, &launch.cwd, &launch.cwd, home, &|_| true)
             .map(|policy| crate::gate::Chain(vec![policy]));

@@ -11,7 +11,7 @@ mod ledger;
 mod policy;
 mod proxy;
 mod reach;
-mod secrets;
+
 
 use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::collections::BTreeMap;
@@ -21,7 +21,7 @@ use std::rc::Rc;
 
 use tempfile::TempDir;
 
-use crate::error::{At, Error, Result};
+use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::home::config::Price;
 use crate::sandbox::{Access, Plan, View};
@@ -29,10 +29,10 @@ pub use budget::{Allowance, Budget, Dollars, Exceeded, Usage};
 pub use chain::{Chain, Grant, Verdict, is_standard};
 pub use effects::{Effect, Emit, Internal, Reach, ReadFile, Remember, Run, Spawn, Use, WriteFile};
 pub use ledger::Ledger;
-pub use policy::{Files, Network, Policy};
+pub use policy::{ChangeKind, Files, Network, Policy};
 pub use proxy::Destination;
 pub use reach::{Place, level, view_from};
-pub use secrets::{Secrets, mask_private_keys, mask_secret_shapes, secret_shape};
+
 
 pub const CAPABILITIES: [&str; 4] = ["read", "write", "run", "network"];
 /// Each tool with its capabilities. Denying a capability closes every tool that has it.
@@ -202,10 +202,7 @@ impl Gate {
         let scratch = match self.scratch.get() {
             Some(scratch) => scratch,
             None => {
-                let parent = crate::folder::resolve(&std::env::temp_dir()).path;
-                let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-                let made =
-                    tempfile::Builder::new().prefix("eva-").permissions(private).tempdir_in(&parent).at(parent)?;
+                let made = crate::folder::private(&std::env::temp_dir(), "eva-")?;
                 self.scratch.get_or_init(|| made)
             }
         };

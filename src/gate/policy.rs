@@ -40,6 +40,25 @@ pub struct Rules {
     pub sandbox: Sandbox,
     #[serde(skip_serializing_if = "Memory::is_unset")]
     pub memory: Memory,
+    #[serde(skip_serializing_if = "crate::home::cues::is_default")]
+    pub evolve: Evolve,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Evolve {
+    /// The kinds of change that need no person.
+    pub approve: Vec<ChangeKind>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ChangeKind {
+    Rule,
+    Skill,
+    Capability,
+    Link,
+    Retirement,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -101,6 +120,14 @@ impl Policy {
         Ok(policy)
     }
 
+    /// What `--policy` would be given for it, in any folder.
+    pub fn as_flag(&self) -> String {
+        self.sources
+            .first()
+            .filter(|_| Self::is_path(&self.name))
+            .map_or(self.name.clone(), |file| file.to_string_lossy().into())
+    }
+
     pub fn is_path(name: &str) -> bool {
         name.contains('/') || name.ends_with(".toml")
     }
@@ -126,6 +153,7 @@ impl Policy {
         let trusting = [
             (rules.sandbox.level == Some(Level::Off), "turn the sandbox off"),
             (rules.memory.approve_verified == Some(true), "approve facts"),
+            (!rules.evolve.approve.is_empty(), "approve changes"),
         ];
         if let Some((_, what)) =
             trusting.iter().find(|(does, _)| *does && !resolve(&file).path.starts_with(resolve(&folder).path))
@@ -185,6 +213,7 @@ impl Rules {
         self.network.allow.extend(more.network.allow);
         self.env.pass.extend(more.env.pass);
         self.memory.approve_verified = more.memory.approve_verified.or(self.memory.approve_verified);
+        self.evolve.approve.extend(more.evolve.approve);
         self.budget = more.budget.or(self.budget);
         self.sandbox = Sandbox {
             level: more.sandbox.level.or(self.sandbox.level),
@@ -197,10 +226,13 @@ impl Rules {
     fn check(&self, home: &Home) -> Result<(), String> {
         let known = || super::TOOLS.iter().map(|(name, _)| *name).chain(super::CAPABILITIES).chain(["emit"]);
         for pattern in self.tools.deny.iter().chain(&self.tools.ask) {
-            let adapters = || home.path.join("adapters").read_dir().into_iter().flatten().flatten();
-            let names_adapter = || {
-                adapters().any(|file| matches(pattern, file.file_name().to_string_lossy().trim_end_matches(".toml")))
+            let adapters = || {
+                ["adapters", crate::home::generation::CAPABILITIES]
+                    .into_iter()
+                    .flat_map(|folder| crate::folder::entries(&home.path.join(folder)))
             };
+            let names_adapter =
+                || adapters().any(|file| matches(pattern, &file.file_stem().unwrap_or_default().to_string_lossy()));
             // A policy may be meant for homes with other adapters too.
             if !(known().any(|name| matches(pattern, name)) || pattern.contains('.') || names_adapter()) {
                 let names =

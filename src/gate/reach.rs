@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::Chain;
 use crate::folder::{Resolved, Resolver, resolve};
+use crate::home::Home;
+use crate::home::generation::SKILLS;
 use crate::home::stage::Stage;
-use crate::home::{Env, Home};
 use crate::sandbox::git::{Named, Repository};
 use crate::sandbox::project::Surroundings;
 use crate::sandbox::{Access, Level, Plan, View, cargo, system};
@@ -30,6 +31,7 @@ pub struct Place {
     pub reserved: Vec<PathBuf>,
     /// The variables that hold the providers' keys, which no policy can pass to a command.
     pub keys: Vec<String>,
+    pub generation: Option<String>,
     pub adapter: Option<Apart>,
 }
 
@@ -210,7 +212,7 @@ fn granted(chain: &Chain, place: &Place, repository: Option<&Repository>, global
 /// Outside its root, a scenario reads only what any task of the real home could, whatever its own files say.
 fn around_stage(stage: &Stage) -> View {
     let [path, user] = stage.real.clone();
-    let real = Home { path, user, env: Env::of_process(), config: Default::default(), stage: None };
+    let real = Home::bare(path, user);
     let mut view = view_from(&Chain(vec![Default::default()]), &stage.root, &real);
     view.grant(&stage.root, Access::Write);
     view
@@ -220,7 +222,9 @@ fn around_stage(stage: &Stage) -> View {
 fn of_home(chain: &Chain, place: &Place, home: &Home) -> Vec<PathBuf> {
     match &place.adapter {
         Some(adapter) => adapter.own.clone(),
-        None => Vec::from_iter((chain.judge("use") <= super::Verdict::Ask).then(|| home.path.join("skills"))),
+        None => Vec::from_iter(
+            (chain.judge("use") <= super::Verdict::Ask).then(|| home.part(place.generation.as_deref(), SKILLS)),
+        ),
     }
 }
 

@@ -225,17 +225,25 @@ pub fn find(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     for path in paths {
         let folder =
             path.parent().filter(|_| path.ends_with(FILE)).map_or(path.clone(), |folder| Path::new(".").join(folder));
-        let (mut walk, before) =
-            (walkdir::WalkDir::new(&folder).follow_links(true).sort_by_file_name().into_iter(), packs.len());
-        while let Some(entry) = walk.next().transpose().input_at(path)? {
-            if entry.path().join(FILE).exists() {
-                packs.push(entry.into_path());
-                walk.skip_current_dir();
+        match all_in(&folder)? {
+            found if found.is_empty() => {
+                return Err(Error::usage(format!("{} has no pack", path.display()))
+                    .hint(format!("a pack is a folder with a {FILE}")));
             }
+            found => packs.extend(found),
         }
-        if packs.len() == before {
-            return Err(Error::usage(format!("{} has no pack", path.display()))
-                .hint(format!("a pack is a folder with a {FILE}")));
+    }
+    Ok(packs)
+}
+
+/// The folder need not exist.
+pub fn all_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (mut walk, mut packs) =
+        (walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter(), Vec::new());
+    while let Some(entry) = walk.next().filter(|_| folder.exists()).transpose().input_at(folder)? {
+        if entry.path().join(FILE).exists() {
+            packs.push(entry.into_path());
+            walk.skip_current_dir();
         }
     }
     Ok(packs)

@@ -20,6 +20,7 @@ use crate::memory::search::{Effort, Search};
 use crate::memory::{self, knowledge};
 use crate::reflect::rehearsal::Rehearsal;
 use crate::task::bulletin::{Emitted, Entry, HomeEvent};
+use crate::task::event::Evidence;
 use crate::task::settings::Launch;
 use crate::task::state::State;
 use crate::task::status::Phase;
@@ -39,6 +40,7 @@ pub struct Verdict {
     /// If it was asked for: a line for each step, and the task's answer.
     pub story: Vec<String>,
     pub answer: Option<String>,
+    pub checks: Vec<Evidence>,
 }
 
 pub(super) struct Play<'a> {
@@ -47,9 +49,13 @@ pub(super) struct Play<'a> {
     pub pack: &'a Pack,
     pub workspace: PathBuf,
     launch: Launch,
+    decide_change: DecideChange,
 }
 
-pub async fn main(narrates: bool, policy: Option<String>) -> Result<Verdict> {
+/// Decides the oldest proposed change, and says whether there was one. It is passed in, as trials of changes are scenarios.
+pub type DecideChange = fn(&Home, bool) -> Result<bool>;
+
+pub async fn main(narrates: bool, policy: Option<String>, decide_change: DecideChange) -> Result<Verdict> {
     let mut home = Home::open()?;
     make_up_secrets(&mut home);
     let home = Rc::new(home);
@@ -68,7 +74,8 @@ pub async fn main(narrates: bool, policy: Option<String>) -> Result<Verdict> {
         schema: pack.schema.clone(),
         ..Launch::default()
     };
-    let (play, limit) = (Play { home: &home, stage, pack: &pack, workspace, launch }, pack.timeout.unwrap_or(TIMEOUT));
+    let (play, limit) =
+        (Play { home: &home, stage, pack: &pack, workspace, launch, decide_change }, pack.timeout.unwrap_or(TIMEOUT));
     let played = tokio::time::timeout(limit.0, play.run()).await;
     let stuck = played.unwrap_or_else(|_| Ok(Some(format!("it did not end within its `timeout` of {limit}"))));
     let shown = |error: Error| {
@@ -78,6 +85,11 @@ pub async fn main(narrates: bool, policy: Option<String>) -> Result<Verdict> {
     let (stuck, events) = (stuck.map_err(shown)?, timeline::read(&home, stage)?);
     Ok(Verdict {
         difference: judge::first_difference(&play, &events, stuck)?,
+        checks: events
+            .iter()
+            .filter(|event| narrates && event.topic == "/task/verified")
+            .flat_map(|event| serde_json::from_value::<Vec<_>>(event.payload["evidence"].clone()).unwrap_or_default())
+            .collect(),
         story: events.iter().filter(|_| narrates).filter_map(timeline::Happening::told).collect(),
         answer: play
             .task()?
@@ -246,7 +258,7 @@ impl Play<'_> {
         Ok(asking.or(self.task()?).map(|state| state.origin.id.clone()))
     }
 
-    /// Decides the oldest request of a task, or else the oldest proposal of a fact. Says whether there was one.
+    /// Decides the oldest request of a task, or else the oldest proposal of a fact or a change. Says whether there was one.
     fn decide(&self, task: Option<&str>, approved: bool) -> Result<bool> {
         for request in index::pending(self.home)? {
             let name = State::load(&self.home.task_journal(&request.task))?.origin.name();
@@ -257,6 +269,9 @@ impl Play<'_> {
         let store = memory::index::Index::open(self.home)?;
         let facts = Facts::new(self.home, &store)?;
         let oldest = facts.proposed()?.into_iter().next().filter(|_| task.is_none());
-        oldest.map_or(Ok(false), |fact| facts.decide(&fact.id, PERSON, approved).map(|_| true))
+        oldest.map_or_else(
+            || Ok(task.is_none() && (self.decide_change)(self.home, approved)?),
+            |fact| facts.decide(&fact.id, PERSON, approved).map(|_| true),
+        )
     }
 }

@@ -12,7 +12,8 @@ use super::pack::{Expectation, FILE, Pack, Paths, Step};
 use super::timeline::{rewrite, without_ids};
 use crate::adapter::manifest::{self, Manifest};
 use crate::error::{At, Error, Result};
-use crate::gate::{Policy, Secrets, mask_secret_shapes};
+use crate::gate::{Policy};
+use crate::home::secrets::{Secrets, mask_secret_shapes};
 use crate::home::Home;
 use crate::home::cues::{self, Double, Reply};
 use crate::journal::Reader;
@@ -115,11 +116,7 @@ fn first_settings(home: &Home, id: &str) -> Result<Option<Settings>> {
 /// The policies that did not come from `task.json`.
 fn policy_flags(settings: &Settings) -> Vec<String> {
     let own = settings.own.0.iter().filter(|policy| Some(&policy.name) != settings.spec.policy.as_ref());
-    let name = |policy: &Policy| match policy.sources.first().filter(|_| Policy::is_path(&policy.name)) {
-        Some(file) => file.to_string_lossy().into(),
-        None => policy.name.clone(),
-    };
-    settings.launcher.0.iter().chain(own).map(name).collect()
+    settings.launcher.0.iter().chain(own).map(Policy::as_flag).collect()
 }
 
 impl Recorder<'_> {
@@ -306,6 +303,9 @@ impl Recorder<'_> {
             .filter(|folder| name == "read" && folder.starts_with(&*user) && !folder.starts_with(&*workspace));
         folders.extend(folder.map(Path::to_owned).filter(|folder| folder.is_dir() && !folders.contains(folder)));
         let adapter = arguments["name"].as_str().unwrap_or_default().trim().split('.').next().unwrap_or_default();
+        if name == "use" && manifest::is_name(adapter) {
+            self.keep(&self.home.path.join(format!("{}/{adapter}.luau", crate::home::generation::CAPABILITIES)))?;
+        }
         if let Some(manifest) = (name == "use").then(|| Manifest::load(self.home, adapter).ok()?).flatten() {
             self.keep(&manifest::folder(self.home).join(format!("{adapter}.toml")))?;
             manifest.script.iter().try_for_each(|file| self.keep(file))?;

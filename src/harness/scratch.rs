@@ -17,7 +17,8 @@ use crate::home::stage::{self, Stage};
 
 const PASSED_ON: [&str; 3] = ["PATH", "EVA_TEST_LANDLOCK_ABI", "TZDIR"];
 /// The parts of a home that hold no key.
-const SHAREABLE: [&str; 5] = ["policies", "adapters", "reflect", "schedules", "skills"];
+const SHAREABLE: [&str; 8] =
+    ["policies", "adapters", "reflect", "schedules", "skills", "rules", "capabilities", "generations"];
 
 /// What all packs of one command have in common.
 pub struct Runner {
@@ -55,14 +56,17 @@ impl Runner {
     }
 
     pub fn run(&self, folder: &Path) -> Outcome {
+        self.run_changed(folder, &|_| Ok(()))
+    }
+
+    /// `change` is given the scratch home before the pack is played.
+    pub fn run_changed(&self, folder: &Path, change: &dyn Fn(&Path) -> Result<()>) -> Outcome {
         let (began, mut kept) = (Instant::now(), None);
         let verdict = Pack::load(folder).and_then(|pack| {
-            let parent = absolute(&std::env::temp_dir()).at("TMPDIR")?;
-            let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-            let scratch =
-                tempfile::Builder::new().prefix("eva-test-").permissions(private).tempdir_in(&parent).at(parent)?;
+            let scratch = crate::folder::private(&std::env::temp_dir(), "eva-test-")?;
             let stage = Stage::create(scratch.path(), self.real.clone(), pack.recorded)?;
             self.set_up(&stage, folder, &pack)?;
+            change(&stage.confine(&pack.paths.home))?;
             let verdict = self.play(&stage, scratch.path(), &pack)?;
             if verdict.difference.is_some() && !self.narrates {
                 kept = Some((scratch.keep(), stage.confine(&pack.paths.home)).1);

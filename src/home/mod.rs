@@ -4,6 +4,9 @@ pub mod config;
 pub mod cues;
 pub mod database;
 mod env;
+pub mod format;
+pub mod generation;
+pub mod secrets;
 pub mod stage;
 
 use std::fs::DirBuilder;
@@ -21,6 +24,8 @@ pub struct Home {
     pub user: PathBuf,
     pub env: Env,
     pub config: Config,
+    /// Of what it stores, which may be older than this eva's.
+    pub format: u32,
     /// Only in a scenario.
     pub stage: Option<stage::Stage>,
 }
@@ -31,11 +36,23 @@ impl Home {
         let user = std::env::home_dir().ok_or_else(|| Error::usage("this user has no home").hint("set HOME"))?;
         let named = std::env::var_os("EVA_HOME").filter(|path| !path.is_empty());
         let path = named.map_or_else(|| user.join(".eva"), |path| expand(path.as_ref(), &user));
-        let path = absolute(&path).input_at(&path)?;
+        Self::at(&path, &user)
+    }
+
+    pub fn at(path: &Path, user: &Path) -> Result<Self> {
+        let (path, user) = (absolute(path).input_at(path)?, absolute(user).input_at(user)?);
+        let stored = format::read(&path)?;
         let (env, config) = (Env::load(&path.join("env"))?, Config::load(&path.join("config.toml"))?);
-        let home = Self { user: absolute(&user).input_at(&user)?, path, env, config, stage: stage::Stage::current()? };
+        let home =
+            Self { user, path, env, config, format: stored.unwrap_or(format::FORMAT), stage: stage::Stage::current()? };
         home.folder("journal")?;
+        stored.is_none().then(|| format::write(&home.path, home.format)).transpose()?;
         Ok(home)
+    }
+
+    /// Only its paths, without reading or making anything.
+    pub fn bare(path: PathBuf, user: PathBuf) -> Self {
+        Self { path, user, env: Env::of_process(), config: Config::default(), format: format::FORMAT, stage: None }
     }
 
     /// A private folder in the home, made if it is missing.
@@ -66,6 +83,10 @@ impl Home {
 
     pub fn memory_journal(&self) -> PathBuf {
         self.path.join("journal/memory.jsonl")
+    }
+
+    pub fn evolve_journal(&self) -> PathBuf {
+        self.path.join("journal/evolve.jsonl")
     }
 
     /// What a trigger remembers.

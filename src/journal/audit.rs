@@ -24,6 +24,18 @@ pub struct Audit {
 struct Anchor {
     task: Option<String>,
     head: Option<String>,
+    event: Pruning,
+}
+
+#[derive(Deserialize)]
+struct Pruning {
+    topic: String,
+    payload: Box<serde_json::value::RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Pruned {
+    tasks: Vec<String>,
 }
 
 /// `earlier_head`, from an audit before, must still be part of the home's journal.
@@ -36,9 +48,14 @@ pub fn verify(home: &Home, mut earlier_head: Option<&str>) -> Result<Audit> {
                 let head = heads.entry(task).or_default();
                 *head = anchor.head.or(head.take());
             }
+            if anchor.event.topic == "/task/pruned" {
+                let Pruned { tasks } = serde_json::from_str(anchor.event.payload.get()).at(home.journal())?;
+                tasks.iter().for_each(|task| drop(heads.remove(task)));
+            }
             earlier_head.take_if(|head| head.eq_ignore_ascii_case(&reader.position.hash));
         }
-        audit.head = reader.position.hash;
+        earlier_head.take_if(|head| head.eq_ignore_ascii_case(&reader.position.hash));
+audit.head = reader.position.hash;
         Ok(())
     };
     if let Some(Err(error)) = home.journal().exists().then(&mut read_home) {
@@ -53,9 +70,10 @@ pub fn verify(home: &Home, mut earlier_head: Option<&str>) -> Result<Audit> {
             audit.problems.push(format!("task {id} is missing from the home's journal"));
         }
     }
-    let books = home.path.join("triggers").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let books = crate::folder::entries(&home.path.join("triggers"));
     let books = books.filter(|path| path.extension().is_some_and(|ending| ending == "jsonl"));
-    let books = books.chain(Some(home.memory_journal()).filter(|journal| journal.exists()));
+    let books =
+        books.chain([home.memory_journal(), home.evolve_journal()].into_iter().filter(|journal| journal.exists()));
     audit.problems.extend(books.filter_map(|path| Some(verify_task(&path, None).err()?.to_string())));
     audit.tasks = heads.len();
     let failures = heads.into_iter().filter_map(|(id, head)| verify_task(&home.task_journal(&id), head).err());

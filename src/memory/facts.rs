@@ -9,7 +9,7 @@ use super::index::{Entry, Index, Writing};
 use super::log::{self, Change, Pen, Record};
 use super::wording::{Gist, normal};
 use crate::error::{At, Error, Result};
-use crate::gate::secret_shape;
+use crate::home::secrets::secret_shape;
 use crate::home::Home;
 use crate::journal::Reader;
 use crate::units::{Span, new_id, now};
@@ -242,6 +242,11 @@ impl<'a> Facts<'a> {
         facts.retain(|fact| !only_pinned || fact.state == State::Active);
         facts.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(facts)
+    }
+
+    /// The notes of every agent that still stand.
+    pub fn notes(&self) -> Result<Vec<Fact>> {
+        self.select("WHERE state = 'active' AND json ->> 'scope' = 'agent'", [])
     }
 
     /// Those of every project that wait for a person.

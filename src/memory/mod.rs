@@ -3,9 +3,11 @@
 pub mod facts;
 pub mod index;
 pub mod knowledge;
+pub mod links;
 mod log;
 pub mod past;
 pub mod rack;
+pub mod rules;
 pub mod search;
 pub mod skills;
 mod split;

@@ -15,7 +15,6 @@ use super::skills::{FILE, Skill};
 use super::words;
 use crate::error::{At, Result};
 use crate::folder::{Folder, MayRead, for_each_entry, resolve};
-use crate::home::Home;
 
 /// In a hurry, more skills than this are checked for edits beside the task, for the next one's sake.
 const MOST_CHECKED: usize = 256;
@@ -28,6 +27,7 @@ pub struct Rack {
 }
 
 /// A skill as the catalogue has it.
+#[derive(Clone)]
 pub struct Card {
     pub dir: PathBuf,
     pub name: String,
@@ -55,8 +55,8 @@ pub fn scan(folder: &Folder) -> (Vec<(String, u64)>, String) {
 
 impl Rack {
     /// The workspace's comes first, and wins where a name is in both.
-    pub fn folders(home: &Home, workspace: &Path) -> [PathBuf; 2] {
-        [workspace.join(".agents/skills"), home.path.join("skills")]
+    pub fn folders(workspace: &Path, of_home: PathBuf) -> [PathBuf; 2] {
+        [workspace.join(".agents/skills"), of_home]
     }
 
     /// Tells the search what is wrong with the skills that have changed.
@@ -191,13 +191,13 @@ impl Rack {
 pub async fn find(search: &Search<'_>, racks: &[Rack], most: usize, may_read: MayRead<'_>) -> Result<Vec<Card>> {
     let mut found: Vec<(f64, Card)> =
         if racks.is_empty() || (search.effort == Effort::Quick && search.home.config.embedding_model.is_none()) {
-            racks.iter().flat_map(|rack| rack.by_words(&words::terms(search.question), most)).collect()
+            racks.iter().flat_map(|rack| rack.by_words(&words::terms(search.question), 2 * most)).collect()
         } else {
             let shelves = racks.iter().map(|rack| rack.shelf(search)).collect::<Result<Vec<_>>>()?;
             let card = |hit: super::index::Hit| {
                 Some((hit.score, racks[shelves.iter().position(|shelf| *shelf == hit.shelf)?].named(&hit.entry.title)?))
             };
-            search.find(&shelves, most).await?.into_iter().filter_map(card).collect()
+            search.find(&shelves, 2 * most).await?.into_iter().filter_map(card).collect()
         };
     found.sort_by(|a, b| b.0.total_cmp(&a.0));
     let enough = found.first().map_or(0.0, |(best, _)| best / 4.0);
@@ -210,10 +210,7 @@ pub async fn find(search: &Search<'_>, racks: &[Rack], most: usize, may_read: Ma
         card.dir.starts_with(&search.home.path)
             || Some(resolve(&file).path).is_some_and(|real| real == file || may_read(&real))
     };
-    Ok(found
-        .into_iter()
-        .filter(|(score, card)| *score >= enough && !is_hidden(card) && is_open(card))
-        .map(|(_, card)| card)
-        .take(most)
-        .collect())
+    found.retain(|(score, card)| *score >= enough && !is_hidden(card) && is_open(card));
+    let named = |name: &str| racks.iter().find_map(|rack| rack.named(name)).filter(is_open);
+    Ok(super::links::rank(search.home, found, named).into_iter().take(most).collect())
 }

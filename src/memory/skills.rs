@@ -50,7 +50,9 @@ impl Skill {
     pub fn files(&self) -> Vec<PathBuf> {
         let shown = |entry: &walkdir::DirEntry| {
             let name = entry.file_name().to_string_lossy();
-            entry.depth() == 0 || !(name.starts_with('.') || ["node_modules", "__pycache__", FILE].contains(&&*name))
+            entry.depth() == 0
+                || !(name.starts_with('.')
+                    || ["node_modules", "__pycache__", FILE, super::links::FILE].contains(&&*name))
         };
         let entries =
             walkdir::WalkDir::new(&self.dir).max_depth(4).sort_by_file_name().into_iter().filter_entry(shown).flatten();

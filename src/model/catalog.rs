@@ -47,8 +47,8 @@ pub fn key_variables(home: &Home) -> Vec<String> {
 }
 
 /// What must be masked where no task's policy passes any of it on.
-pub fn secrets(home: &Home) -> crate::gate::Secrets {
-    crate::gate::Secrets::new(&home.env, &key_variables(home), |_| false)
+pub fn secrets(home: &Home) -> crate::home::secrets::Secrets {
+    crate::home::secrets::Secrets::new(&home.env, &key_variables(home), |_| false)
 }
 
 /// The variables that a model's address and key come from here, or that it needs and lacks.

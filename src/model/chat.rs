@@ -41,6 +41,10 @@ impl Format for Chat {
         if openai { "max_completion_tokens" } else { "max_tokens" }
     }
 
+    fn new_text<'a>(&self, event: &'a Value) -> &'a Value {
+        &event["choices"][0]["delta"]["content"]
+    }
+
     fn decoder(&self) -> Box<dyn Decoder> {
         Box::<ChatDecoder>::default()
     }

@@ -56,6 +56,10 @@ impl Format for Messages {
         "max_tokens"
     }
 
+    fn new_text<'a>(&self, event: &'a Value) -> &'a Value {
+        &event["delta"]["text"]
+    }
+
     fn decoder(&self) -> Box<dyn Decoder> {
         Box::<MessagesDecoder>::default()
     }

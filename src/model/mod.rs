@@ -58,6 +58,8 @@ trait Format {
     /// The entries for the last of `turns`. `newest` says that nothing follows it.
     fn turn(&self, model: &Model, turns: &[Turn], newest: bool) -> Vec<Value>;
     fn output_limit_key(&self, model: &Model) -> &'static str;
+    /// What an event adds to the answer's text.
+    fn new_text<'a>(&self, event: &'a Value) -> &'a Value;
     fn decoder(&self) -> Box<dyn Decoder>;
 }
 
@@ -112,13 +114,14 @@ impl Model {
         reply.native.as_ref().filter(|native| native.provider == self.provider)
     }
 
-    /// Sends one request. `input` is its estimated size, for a server that does not say.
+    /// Sends one request. `input` is its estimated size, for a server that does not say. `hear` gets the text as it comes.
     pub async fn complete(
         &self,
         permit: &Permit<ModelCall<'_>>,
         request: Request,
         input: Usage,
         window: Option<u64>,
+        hear: &dyn Fn(&str),
     ) -> Result<Completion, Fault> {
         let allowed = permit.allowance.as_ref().map_or(u64::MAX, |allowance| allowance.output_tokens);
         let room = window.map_or(u64::MAX, |window| window.saturating_sub(input.input_tokens * 5 / 4).max(1024));
@@ -129,7 +132,7 @@ impl Model {
             self.post(request.finish(limit.map(|limit| (self.format().output_limit_key(self), limit)))).await?;
 
         let (mut decoder, mut progress) = (self.format().decoder(), Progress::default());
-        let streamed = self.stream(response, &mut *decoder, &mut progress).await;
+        let streamed = self.stream(response, &mut *decoder, &mut progress, hear).await;
         let (mut reply, native) = decoder.finish();
         let mut usage = progress.usage;
         let at_limit = limit == Some(usage.output_tokens);
@@ -176,6 +179,22 @@ impl Model {
         Err(Fault { usage, ..fault })
     }
 
+    pub fn authorize(&self, mut request: reqwest::RequestBuilder) -> reqwest::RequestBuilder {
+        if self.wire == Wire::Messages {
+            request = request.header("anthropic-version", "2023-06-01");
+        }
+        match &self.key {
+            Some(key) if self.wire == Wire::Messages => request.header("x-api-key", key),
+            Some(key) => request.bearer_auth(key),
+            None => request,
+        }
+    }
+
+    /// Where its provider lists its models.
+    pub fn models_url(&self) -> Url {
+        self.url.join(if self.wire == Wire::Chat { "../models" } else { "models" }).unwrap_or(self.url.clone())
+    }
+
     async fn post(&self, body: Vec<u8>) -> Result<reqwest::Response, Fault> {
         if self.client.get().is_none() {
             let builder = http::client_for(&self.url)
@@ -185,15 +204,8 @@ impl Model {
                 self.client.set(builder.build().map_err(|error| Fault::new(FaultKind::Final, with_sources(&error)))?);
         }
         let client = self.client.get().ok_or_else(|| Fault::new(FaultKind::Final, "no HTTP client"))?;
-        let mut request = client.post(self.url.clone()).header("content-type", "application/json").body(body);
-        if self.wire == Wire::Messages {
-            request = request.header("anthropic-version", "2023-06-01");
-        }
-        request = match &self.key {
-            Some(key) if self.wire == Wire::Messages => request.header("x-api-key", key),
-            Some(key) => request.bearer_auth(key),
-            None => request,
-        };
+        let request =
+            self.authorize(client.post(self.url.clone())).header("content-type", "application/json").body(body);
         let response = request.send().await.map_err(|error| self.transport_fault(error))?;
         if response.status().is_success() {
             return Ok(response);
@@ -208,6 +220,7 @@ impl Model {
         response: reqwest::Response,
         decoder: &mut dyn Decoder,
         progress: &mut Progress,
+        hear: &dyn Fn(&str),
     ) -> Result<(), Fault> {
         let mut feed = |data: &str, progress: &mut Progress| {
             if data.trim() == "[DONE]" {
@@ -225,6 +238,7 @@ impl Model {
                     progress.stop = None;
                     return Err(fault);
                 }
+                hear(text_of(self.format().new_text(&event)));
                 decoder.feed(event, progress);
             }
             Ok(())

@@ -39,6 +39,10 @@ impl Format for Responses {
         "max_output_tokens"
     }
 
+    fn new_text<'a>(&self, event: &'a Value) -> &'a Value {
+        if event["type"] == "response.output_text.delta" { &event["delta"] } else { &Value::Null }
+    }
+
     fn decoder(&self) -> Box<dyn Decoder> {
         Box::<ResponsesDecoder>::default()
     }

@@ -96,6 +96,13 @@ impl Memory {
         if journal.exists() { Ok(Self::fold(&journal)?.0) } else { Ok(Self::default()) }
     }
 
+    /// Of each trigger that has ever run in this home.
+    pub fn of_all(home: &Home) -> Result<Vec<Self>> {
+        let journals = crate::folder::entries(&home.path.join("triggers"))
+            .filter(|file| file.extension().is_some_and(|ending| ending == "jsonl"));
+        journals.map(|journal| Ok(Self::fold(&journal)?.0)).collect()
+    }
+
     fn apply(&mut self, change: Change) {
         match change {
             Change::File(file) => self.file = file,

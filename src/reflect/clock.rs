@@ -25,7 +25,8 @@ impl Clock {
     /// For delays: it never jumps.
     pub fn steady(&self) -> Duration {
         match self {
-            Self::Real(start) => start.elapsed(),
+            // It starts far from zero, so that a time from before this process can be shown on it.
+            Self::Real(start) => start.elapsed() + seconds(f64::INFINITY),
             Self::Simulated(now) => seconds(now.get()),
         }
     }

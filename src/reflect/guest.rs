@@ -23,7 +23,7 @@ use crate::task::index;
 use crate::task::settings::{Launch, Script, Triggered};
 use crate::units::Span;
 
-const FUNCTIONS: [&str; 8] = ["call", "emit", "glob", "idle", "log", "now", "wake", "saved"];
+const FUNCTIONS: [&str; 9] = ["call", "evolve", "emit", "glob", "idle", "log", "now", "wake", "saved"];
 const SCHEDULER: &str = include_str!("../../reflect/scheduler.luau");
 const LONGEST_CALLBACK: Duration = Duration::from_secs(600);
 const MOST_STATE_BYTES: usize = 4 << 20;
@@ -225,6 +225,8 @@ impl Host<'_> {
                 Value::Null
             }
             ("log", [Value::String(text)]) => json!(shared.say(&self.version.name, text)),
+            ("evolve", _) if self.version.trusted => return Ok(super::errands::evolve(shared).await),
+            ("evolve", _) => return Ok(Err("denied: only a file in eva's home may run the evolver".into())),
             ("now", _) => json!(shared.clock.wall()),
             ("idle", _) => json!(index::idle(&shared.home, shared.clock.wall())?),
             _ => return Ok(Err(format!("eva.{name} was given the wrong arguments"))),

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::FileExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -11,12 +12,14 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::book::{Book, id_of};
 use super::clock::Clock;
-use super::letters::{self, MAILBOX, files_in};
+use super::handover::{self, Baton, Upgrade};
+use super::letters::{self, MAILBOX};
 use super::topics::Feed;
 use super::trigger::{Handle, Signal, Standing, Trigger};
 use super::watcher::Listener;
 use super::{Aim, News, Options, Shared, listen, notice};
 use crate::error::{At, Error, Kind, Result};
+use crate::folder::entries;
 use crate::home::Home;
 use crate::task::bulletin::HomeEvent;
 use crate::task::launch::allow_open_files;
@@ -44,6 +47,9 @@ struct Hub {
     feed: Feed,
     /// When files that did not load were last tried again.
     retried: Instant,
+    /// The upgrade to follow, and the binary of the last that was tried.
+    upgrade: Option<Upgrade>,
+    tried: u64,
 }
 
 /// Gives the exit code.
@@ -57,7 +63,12 @@ pub async fn run(home: Rc<Home>, mut options: Options, tell: Box<dyn Fn(News)>) 
     ["triggers", "ledgers", MAILBOX].iter().try_for_each(|folder| home.folder(folder).map(drop))?;
     let shared = Shared::new(home, options, Clock::real(), tell);
     check(&shared.home, &shared.options)?.iter().for_each(|warning| shared.say("eva", warning));
-    let _lock = (shared.options.aim == Aim::Watch).then(|| lock(&shared.home, &pool)).transpose()?;
+    let mut baton = Baton::take();
+    if let Some(triggers) = baton.trial.take() {
+        return handover::prove_fit(&shared, &triggers).await;
+    }
+    shared.baton.replace(Baton { tasks: Vec::new(), ..baton });
+    let lock = (shared.options.aim == Aim::Watch).then(|| lock(&shared.home, &pool)).transpose()?;
     let mut hub = Hub::new(shared.clone())?;
     let mut ready = Some(match &shared.options.listen {
         Some(address) => format!(", and webhooks at http://{}", listen::start(shared.clone(), address).await?),
@@ -75,7 +86,10 @@ pub async fn run(home: Rc<Home>, mut options: Options, tell: Box<dyn Fn(News)>) 
             return Err(Error::usage("there is no trigger to run"));
         }
         if let Some(more) = ready.take_if(|_| loading == 0).filter(|_| shared.options.aim == Aim::Watch) {
-            let count = armed + retired;
+            let (count, holder) = (armed + retired, serde_json::json!(shared.baton.borrow().holder).to_string());
+            lock.iter()
+                .try_for_each(|lock| lock.set_len(0).and_then(|()| lock.write_all_at(holder.as_bytes(), 0)))
+                .at(&pool)?;
             (shared.tell)(News::Ready(format!(
                 "ready, with {count} trigger{}{more}",
                 if count == 1 { "" } else { "s" }
@@ -83,6 +97,9 @@ pub async fn run(home: Rc<Home>, mut options: Options, tell: Box<dyn Fn(News)>) 
         }
         if loading + armed == 0 && (retired > 0 || shared.options.aim != Aim::Watch) && !shared.options.stay {
             break shared.code.get();
+        }
+        if let Some(upgrade) = hub.upgrade.take_if(|_| ready.is_none()) {
+            hub.hand_over(upgrade).await?;
         }
         tokio::select! {
             _ = interrupt.recv() => break 130,
@@ -137,7 +154,7 @@ pub fn check(home: &Home, options: &Options) -> Result<Vec<String>> {
 /// Keeps a second process off the same paths, even while they have no trigger.
 fn lock(home: &Home, pool: &str) -> Result<std::fs::File> {
     let path = home.path.join(format!("triggers/{pool}.lock"));
-    let lock = std::fs::File::create(&path).at(&path)?;
+    let lock = std::fs::File::options().append(true).create(true).open(&path).at(&path)?;
     fs2::FileExt::try_lock_exclusive(&lock)
         .map_err(|_| Error::new(Kind::Busy, "another process is running these triggers"))?;
     Ok(lock)
@@ -181,6 +198,8 @@ impl Hub {
             listener,
             feed,
             retried: Instant::now(),
+            upgrade: None,
+            tried: 0,
         })
     }
 
@@ -197,6 +216,7 @@ impl Hub {
                 shared.watcher.doubt();
             }
             shared.queue.closed.get().then(|| shared.spend(Default::default()));
+            (shared.options.aim == Aim::Watch).then(|| super::errands::sweep_if_due(&shared));
             let worked = shared.worked.take();
             if pulse.worked && !worked {
                 crate::sandbox::system::return_free_memory();
@@ -230,6 +250,8 @@ impl Hub {
         let deaf = folders.iter().filter(|folder| !shared.watcher.watch_nearest(folder, &self.listener)).count();
         shared.look_at.set((deaf > 0).then(|| shared.clock.steady() + Duration::from_secs(1)));
 
+        self.upgrade =
+            handover::due(&shared).filter(|upgrade| upgrade.binary != self.tried && shared.options.aim == Aim::Watch);
         let files = list(&shared.loaded_from);
         allow_open_files(8 * (files.len() as u64 + shared.home.config.max_agents.get()) + 256);
         // A script that spins as it loads takes seconds to fail, so it is not tried at every look.
@@ -268,7 +290,7 @@ impl Hub {
             }
         }
         books.into_iter().for_each(|book| self.start(book));
-        for file in files_in(&mailbox).filter(|_| shared.options.aim == Aim::Watch) {
+        for file in entries(&mailbox).filter(|_| shared.options.aim == Aim::Watch) {
             let addressed = |known: &&Known| letters::order_in(&file).is_some_and(|(id, ..)| known.handle.id == id);
             self.triggers.values().find(addressed).inspect(|known| known.handle.send(Signal::Letter(file.clone())));
         }
@@ -305,6 +327,28 @@ impl Hub {
         });
     }
 
+    /// Returns only if this process stays as it is, or has nothing to become.
+    async fn hand_over(&mut self, upgrade: Upgrade) -> Result<()> {
+        let (shared, is_sound) =
+            (&self.shared, |known: &Known| !known.removed && known.handle.problem.borrow().is_none());
+        let sound = self.triggers.iter().filter(|(_, known)| is_sound(known)).map(|(file, _)| file.clone());
+        
+        if !handover::try_successor(shared, &upgrade, sound.collect()).await {
+// It is not tried again if it could not be put away. Otherwise the next candidate may get its inode.
+self.tried = handover::due(shared).map_or(0, |stuck| stuck.binary);
+return Ok(()); }
+        shared.say("eva", "handing over to the new binary");
+        shared.handing_over.set(true);
+        self.end().await;
+        // A callback that was cut short would be called twice.
+        while shared.queue.running.get() > 0
+            || self.triggers.values().any(|known| known.handle.standing.get() != Standing::Gone)
+        {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        Err(shared.baton.take().pass(&shared.home, &upgrade))
+    }
+
     /// Stops the running tasks, which go on at the next start.
     async fn end(&self) {
         let (shared, began) = (&self.shared, Instant::now());
@@ -333,7 +377,7 @@ fn is_trigger_file(path: &Path) -> bool {
 
 /// The triggers that these files and folders amount to.
 pub fn list(paths: &[PathBuf]) -> BTreeSet<PathBuf> {
-    let inside = paths.iter().flat_map(|path| files_in(path)).filter(|file| is_trigger_file(file));
+    let inside = paths.iter().flat_map(|path| entries(path)).filter(|file| is_trigger_file(file));
     paths.iter().cloned().chain(inside).filter(|file| file.is_file()).collect()
 }
 

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::book::Memory;
 use super::work::{Callback, DeadLetter, Work};
 use crate::error::{At, Result};
+use crate::folder::entries;
 use crate::home::Home;
 use crate::journal::Writer;
 
@@ -56,17 +57,11 @@ pub fn order_in(file: &Path) -> Option<(String, String, bool)> {
     Some((trigger.into(), letter.into(), word == "retry"))
 }
 
-pub fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
 /// Those of every trigger that nobody has dealt with, oldest first.
 pub fn list(home: &Home) -> Result<Vec<Row>> {
-    let answered: Vec<_> = files_in(&home.path.join(MAILBOX)).filter_map(|file| Some(order_in(&file)?.1)).collect();
+    let answered: Vec<_> = entries(&home.path.join(MAILBOX)).filter_map(|file| Some(order_in(&file)?.1)).collect();
     let mut rows = Vec::new();
-    for journal in files_in(&home.path.join("triggers")) {
-        let Some(id) = journal.file_name().and_then(|name| name.to_str()?.strip_suffix(".jsonl")) else { continue };
-        let memory = Memory::read(home, id)?;
+    for memory in Memory::of_all(home)? {
         let open = memory.dead.iter().filter(|(id, _)| !answered.contains(id));
         rows.extend(open.map(|(id, letter)| Row::new(id, &memory.file, letter)));
     }

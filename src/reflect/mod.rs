@@ -7,8 +7,10 @@ pub mod book;
 pub mod calendar;
 pub mod clock;
 mod crontab;
+mod errands;
 mod files;
 mod guest;
+pub mod handover;
 mod health;
 pub mod hub;
 pub mod letters;
@@ -25,13 +27,14 @@ mod spend;
 mod tail;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod topics;
 mod trigger;
 mod version;
 mod watcher;
 mod work;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -40,7 +43,8 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use crate::gate::{Secrets, Usage};
+use crate::gate::{Usage};
+use crate::home::secrets::{Secrets};
 use crate::home::Home;
 use crate::task::settings::Launch;
 use crate::units::Span;
@@ -114,6 +118,9 @@ struct Shared {
     /// Rings when the queue closes.
     closing: Notify,
     ending: Cell<bool>,
+    /// Whether it ends in order to go on as another binary, and what that will be told.
+    handing_over: Cell<bool>,
+    baton: RefCell<handover::Baton>,
     /// Whether a script has been called since the hub last looked.
     worked: Cell<bool>,
     /// The exit code, if the process ends because no trigger is left.
@@ -150,6 +157,8 @@ impl Shared {
             look_at,
             closing,
             ending,
+            handing_over: false.into(),
+            baton: Default::default(),
             worked,
             code,
         })

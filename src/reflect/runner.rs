@@ -14,7 +14,7 @@ use crate::error::{Error, Kind, Result};
 use crate::folder::Folder;
 use crate::gate::Usage;
 use crate::task::family::as_ended;
-use crate::task::launch::{Order, Process, Report};
+use crate::task::launch::{LET_GO, Order, Process, Report};
 use crate::task::settings::Launch;
 use crate::task::state::State;
 use crate::task::status::{Phase, Status};
@@ -52,7 +52,9 @@ async fn follow(shared: &Shared, line: &Rc<Line>, job: &Job, launch: Launch) -> 
             let is_news = job.heard.as_ref() != Some(&name);
             let ended = match state.phase {
                 Phase::Running => {
-                    remote::wait(home, &state.origin.id).await?;
+                    // It may be one that the process before an upgrade has let go.
+                    let ended = remote::wait(home, &state.origin.id).await?;
+                    shared.spend(ended.total_usage().beyond(state.total_usage()));
                     continue;
                 }
                 Phase::Stopped if state.error.as_deref().is_some_and(is_interruption) => false,
@@ -113,7 +115,12 @@ async fn run(shared: &Shared, launch: Launch, spell: &Spell) -> Result<()> {
             shared.spend(usage.beyond(std::mem::replace(&mut counted, usage)));
         };
         loop {
-            if shared.queue.closed.get() {
+            if shared.handing_over.get() {
+                process.input.send(&LET_GO).await;
+                shared.baton.borrow_mut().tasks.extend(process.child.id());
+                count();
+                return Ok(());
+            } else if shared.queue.closed.get() {
                 process.input.close();
             }
             tokio::select! {

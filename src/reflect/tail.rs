@@ -104,8 +104,8 @@ impl Tail {
         self.due.set(heard.contains(&false).then(|| self.shared.clock.steady() + POLL));
 
         self.logs.borrow_mut()[1] = real.clone();
-        let current = self.readable(&path);
-        let closed = current.is_none() && path.try_exists().unwrap_or(true);
+        // One that appears or goes just now is not closed.
+let exists = || path.try_exists().unwrap_or(true); let (existed, current) = (exists(), self.readable(&path)); let closed = current.is_none() && existed && exists();
         if !std::mem::replace(&mut self.complained, closed) && closed {
             self.shared.say(
                 &self.version.name,
@@ -159,7 +159,7 @@ impl Tail {
                 .map(|rest| rest.replace(&*log.extension().unwrap_or_default().to_string_lossy(), ""));
             rest.is_some_and(|rest| rest.contains(|c: char| c.is_ascii_digit()) && !rest.contains(char::is_alphabetic))
         };
-        let beside = log.parent().into_iter().flat_map(super::letters::files_in).filter(is_numbered);
+        let beside = log.parent().into_iter().flat_map(crate::folder::entries).filter(is_numbered);
         let mut newer: Vec<_> =
             beside.filter_map(|path| self.readable(&path)).filter(|file| age(file) > age(read)).collect();
         newer.sort_by_key(age);

@@ -42,7 +42,7 @@ impl Bench {
     async fn restart(&mut self, now: f64) {
         self.trigger = None;
         let [path, user, cwd] = ["home", "user", "work"].map(|name| self.scratch.path().join(name));
-        let home = Rc::new(Home { path, user, env: Default::default(), config: Default::default(), stage: None });
+        let home = Rc::new(Home { env: Default::default(), ..Home::bare(path, user) });
         let lines = self.lines.clone();
         let tell = move |news| lines.borrow_mut().extend(if let News::Line(line) = news { Some(line) } else { None });
         let options = Options { launch: Launch { cwd, ..Launch::default() }, ..Options::default() };

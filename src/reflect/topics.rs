@@ -113,7 +113,7 @@ fn published(entry: Entry) -> Option<Emitted> {
             let head = entry.head.filter(|_| !retried).map(|head| crate::text::head(&head, 20).into());
             (head.unwrap_or(format!("{}-{}-{}", status.id, status.round, status.state)), topic, payload)
         }
-        HomeEvent::State { .. } | HomeEvent::Answered { .. } => return None,
+        _ => return None,
     };
     Some(Emitted { id, topic, payload })
 }

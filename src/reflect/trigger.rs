@@ -15,15 +15,13 @@ use super::loops::{INNOCENT_HOPS, MOST_HOPS, SUSPECT_HOPS, Spell};
 use super::queue::Line;
 use super::runner::{self, Outcome};
 use super::sources::{self, Source};
-use super::version::{SHORTEST_INTERVAL, Version};
+use super::version::Version;
 use super::work::{Callback, Item, Work};
 use super::{Aim, Arrival, Shared};
 use crate::error::Result;
 use crate::task::bulletin::{Entry, HomeEvent};
 use crate::task::settings::{Launch, Triggered};
 
-/// With this many tasks under way, further events stay where they are.
-const MOST_UNDER_WAY: usize = 1000;
 /// How long after a callback its sandbox is ended and its garbage freed.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -83,18 +81,18 @@ pub struct Trigger {
     pub(super) guest: Option<Guest>,
     pub(super) version: Rc<Version>,
     pub(super) line: Rc<Line>,
-    sources: Vec<Source>,
+    pub(super) sources: Vec<Source>,
     /// The items that are to be taken up, each with its time. The others are under way, or parked.
     pub(super) agenda: BTreeMap<u64, Duration>,
-    under_way: BTreeSet<u64>,
+    pub(super) under_way: BTreeSet<u64>,
     /// Those that something has happened to while they were under way.
     stirred: BTreeSet<u64>,
     /// Checks that may be part of a loop, each with its cause.
     held: HashMap<u64, Rc<Spell>>,
-    ticked: Option<Duration>,
+    pub(super) ticked: Option<Duration>,
     pub(super) wake: Option<f64>,
     pub(super) rest_at: Option<Duration>,
-    removed: bool,
+    pub(super) removed: bool,
     /// With `ONCE`: it takes no more events in this run, though it may in the next.
     pub(super) spent: bool,
 }
@@ -135,10 +133,13 @@ impl Trigger {
     /// Its work is boxed, as room for all of it would be 30 KB for each trigger at rest.
     pub async fn run(mut self) -> Result<()> {
         Box::pin(self.reload()).await?;
+        self.inherit_times();
         let bell = self.handle.bell.clone();
         loop {
             let next = Box::pin(self.advance()).await?;
             if self.shared.ending.get() || (self.removed && self.under_way.is_empty()) {
+                Box::pin(self.see_notices_through()).await?;
+                self.bequeath_times();
                 self.save_cursor()?;
                 return Box::pin(self.rest(true)).await;
             }
@@ -174,9 +175,27 @@ impl Trigger {
         Ok(next)
     }
 
+    fn has_notices_under_way(&self) -> bool {
+        self.under_way
+            .iter()
+            .any(|number| self.book.items.get(number).is_some_and(|item| matches!(item.work, Work::Notify(_))))
+    }
+
     pub(super) fn is_notifying(&self) -> bool {
-        let is_notice = |number| self.book.items.get(number).is_some_and(|item| matches!(item.work, Work::Notify(_)));
-        !self.handle.has_signals() && self.under_way.iter().any(is_notice)
+        !self.handle.has_signals() && self.has_notices_under_way()
+    }
+
+    /// A successor would send them again.
+    async fn see_notices_through(&mut self) -> Result<()> {
+        while self.shared.handing_over.get() && self.has_notices_under_way() {
+            let signal = self.handle.signals.borrow_mut().pop_front();
+            match signal {
+                Some(signal @ Signal::Delivered(..)) => self.hear(signal).await?,
+                Some(_) => {}
+                None => self.handle.bell.notified().await,
+            }
+        }
+        Ok(())
     }
 
     fn stand(&self, standing: Standing) {
@@ -284,67 +303,6 @@ impl Trigger {
             Some(guest) => guest.rest(for_good).await,
             None => Ok(()),
         }
-    }
-
-    /// When its tasks may start, unless it is paused.
-    fn opens(&self) -> Option<Duration> {
-        match self.shared.options.aim {
-            Aim::Watch if self.book.health.pause.is_some() || self.removed => None,
-            Aim::Watch => Some(self.shared.clock.steady_at(self.book.health.rests_until)),
-            Aim::Trial | Aim::RunNow => Some(Duration::ZERO),
-        }
-    }
-
-    fn takes_events(&self) -> bool {
-        self.guest.is_some() && self.opens().is_some() && !self.is_retired() && self.under_way.len() < MOST_UNDER_WAY
-    }
-
-    fn tick_time(&self) -> Option<Duration> {
-        let by_interval =
-            self.version.interval.map(|interval| self.ticked.map_or(Duration::ZERO, |last| last + interval));
-        // Ticks must not add to a queue faster than it moves.
-        let by_interval = by_interval.filter(|_| !self.line.has_waiting());
-        // A script that always wants to be woken at once must not take a whole core.
-        let soonest = self
-            .ticked
-            .filter(|_| self.version.schedule.is_none())
-            .map_or(Duration::ZERO, |last| last + SHORTEST_INTERVAL);
-        let time = by_interval
-            .into_iter()
-            .chain(self.wake.map(|wake| self.shared.clock.steady_at(wake).max(soonest)))
-            .min()?;
-        (self.takes_events() && (self.ticked.is_none() || self.shared.options.aim == Aim::Watch))
-            .then(|| self.opens().max(Some(time)))?
-    }
-
-    /// The source that is due first.
-    fn next_source(&self) -> Option<(Duration, usize)> {
-        let is_retried = |number: &u64| {
-            self.book
-                .items
-                .get(number)
-                .is_some_and(|item| item.failures > 0 && matches!(item.work, Work::Call(Callback::Check, _)))
-        };
-        let open =
-            |source: &Source| self.takes_events() && !(source.keeps_order() && self.agenda.keys().any(is_retried));
-        self.sources
-            .iter()
-            .enumerate()
-            .filter_map(|(at, source)| Some((source.due().filter(|_| open(source))?, at)))
-            .min()
-    }
-
-    fn next_time(&self) -> Duration {
-        let opening = self.opens().filter(|_| !self.line.open.get());
-        let agenda = self.agenda.values().copied().min().filter(|_| self.guest.is_some() && !self.removed);
-        // Nothing tells a trigger that its last task has left the queue.
-        let blocked = self
-            .version
-            .interval
-            .filter(|_| self.line.has_waiting())
-            .map(|interval| self.shared.clock.steady() + interval);
-        let times = [opening, agenda, blocked, self.tick_time(), self.next_source().map(|(due, _)| due), self.rest_at];
-        times.into_iter().flatten().min().unwrap_or(Duration::MAX)
     }
 
     /// Does one thing that is due, and says whether there was one.

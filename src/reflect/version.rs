@@ -69,7 +69,7 @@ pub struct Version {
     pub view: View,
     folder: PathBuf,
     user: PathBuf,
-    trusted: bool,
+    pub trusted: bool,
 }
 
 /// Only such a file may widen anything. A task can write its own `work` folder there.

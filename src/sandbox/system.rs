@@ -46,7 +46,7 @@ pub fn open_desk(scratch: &Path) -> std::io::Result<Folder> {
 }
 
 /// After an upgrade, this is the new binary at the old path.
-fn own_file() -> Option<PathBuf> {
+pub fn own_file() -> Option<PathBuf> {
     Some(std::env::current_exe().ok()?.to_str()?.trim_end_matches(" (deleted)").into())
 }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::event::Subject;
+use super::feedback::Feedback;
 use super::settings::{Origin, Triggered};
 use super::state::State;
 use super::status::Status;
@@ -43,6 +44,11 @@ pub enum HomeEvent {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         created: bool,
     },
+    #[serde(rename = "/task/feedback")]
+    Feedback(Box<Feedback>),
+    /// Their journals are gone by design.
+    #[serde(rename = "/task/pruned")]
+    Pruned { tasks: Vec<String> },
     /// A person has given a resting task a reason to go on.
     #[serde(rename = "/task/answered")]
     Answered { dir: PathBuf },
@@ -105,6 +111,28 @@ impl Entry {
     pub fn is_backstage(&self) -> bool {
         matches!(self.event, HomeEvent::State { .. }) && self.trigger.as_ref().is_some_and(|by| by.own_calls)
     }
+}
+
+impl Emitted {
+    /// Publishes one of eva's own that belongs to no task.
+    pub fn publish(home: &Home, topic: &str, payload: Value) -> Result<()> {
+        Entry::new(HomeEvent::Emitted(Self::own(topic, payload))).publish(home)
+    }
+}
+
+/// With an ending goes its feedback.
+pub(super) fn announce_ending(home: &Home, state: &State, head: String) -> Result<()> {
+    let mut journal = announce(home, state, Some(head))?;
+    if !state.origin.is_triggers_own() {
+        let entry = Entry::of(&state.origin, HomeEvent::Feedback(state.feedback().into()));
+        journal.append(serde_json::to_string(&entry).at(home.journal())?)?;
+    }
+    drop(journal);
+    if !state.experience.skills.is_empty() {
+        // Without it, skills are ranked by older figures.
+        let _ = super::index::track_records(home);
+    }
+    Ok(())
 }
 
 pub(super) fn announce(home: &Home, state: &State, head: Option<String>) -> Result<Writer> {

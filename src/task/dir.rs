@@ -28,10 +28,17 @@ pub fn output_name(name: impl std::fmt::Display) -> String {
 
 /// Whether a task directory has more than the files through which eva and its caller speak.
 pub fn holds_callers_files(dir: &Path) -> bool {
-    let is_evas = |name: &str| {
-        name.starts_with('.') || WRITTEN.into_iter().chain(super::mail::reserved_names()).any(|own| own == name)
-    };
-    dir.read_dir().into_iter().flatten().flatten().any(|entry| !is_evas(&entry.file_name().to_string_lossy()))
+    crate::folder::entries(dir).any(|path| !is_evas(path.strip_prefix(dir).unwrap_or(&path)))
+}
+
+/// `inner` starts at a task directory.
+pub fn is_evas(inner: &Path) -> bool {
+    let name = inner.iter().next().unwrap_or_default().to_string_lossy();
+    name.starts_with('.') || WRITTEN.into_iter().chain(super::mail::reserved_names()).any(|own| own == name)
+}
+
+pub fn is_task_dir(path: &Path) -> bool {
+    [STATUS, INPUT, OUTPUT].iter().all(|name| path.join(name).exists())
 }
 
 /// A task directory that this process has locked.

@@ -96,6 +96,8 @@ pub enum Event {
     Remembered { id: String, proposed: bool },
     #[serde(rename = "/memory/embedding")]
     EmbeddingRequested { model: String, texts: usize },
+    #[serde(rename = "/context/loaded")]
+    SkillLoaded { skill: String },
     #[serde(rename = "/context/noted")]
     Noted { text: String },
     #[serde(rename = "/context/rewritten")]

@@ -70,6 +70,7 @@ impl Task {
 
     /// Comes before the first child. The sandbox's warden then knows the protected paths as no child has seen them.
     pub async fn prepare_for_children(&self) -> Result<()> {
+        self.before_change()?;
         self.open_account()?;
         if !self.has_running_children() {
             self.take_slot().await?;
@@ -141,6 +142,7 @@ impl Task {
             workspace: place.workspace,
             cause: self.state().seq,
             trigger: origin.lineage.trigger.clone(),
+            generation: origin.lineage.generation.clone(),
         };
         Ok(Parent { lineage, inherited, chain: self.settings.chain(), readable })
     }

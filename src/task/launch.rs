@@ -18,6 +18,9 @@ use crate::error::{At, Error, Kind, Result};
 use crate::sandbox::own_command;
 use crate::units::Span;
 
+/// In place of a message: the end of the input will mean nothing.
+pub const LET_GO: Option<String> = None;
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Order {
     pub launch: Launch,

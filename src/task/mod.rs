@@ -3,10 +3,12 @@
 mod account;
 pub mod bell;
 pub mod bulletin;
+pub mod changes;
 pub mod conversation;
 pub mod dir;
 pub mod event;
 pub mod family;
+pub mod feedback;
 pub mod index;
 pub mod launch;
 pub mod mail;
@@ -27,7 +29,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::error::{At, Error, Result};
-use crate::gate::{Emit, Gate, Ledger, Permit, Place, Refusal, Secrets};
+use crate::gate::{Emit, Gate, Ledger, Permit, Place, Refusal};
+use crate::home::secrets::{Secrets};
 use crate::home::Home;
 use crate::journal::Writer;
 use dir::TaskDir;
@@ -52,6 +55,7 @@ pub struct Task {
     pub hops: Cell<u32>,
     family: family::Family,
     share: share::Share,
+    presence: RefCell<Option<changes::Presence>>,
     journal: RefCell<Writer>,
     state: RefCell<State>,
     progress: Progress,
@@ -99,7 +103,7 @@ impl Task {
             Start::Again(state) => (*state, None),
         };
         gate.grant(&state.grants);
-        let (origin, hops, family, share, clock, anchored, display) = Default::default();
+        let (origin, hops, family, share, presence, clock, anchored, display) = Default::default();
         let (dir, state) = (dir.into(), state.into());
         let mut task = Self {
             home,
@@ -111,6 +115,7 @@ impl Task {
             hops,
             family,
             share,
+            presence,
             journal,
             state,
             progress,
@@ -128,6 +133,11 @@ impl Task {
         }
         notices.into_iter().try_for_each(|text| task.notice(text))?;
         Ok(task)
+    }
+
+    /// The folder of skills, rules or capabilities of its generation.
+    pub fn part(&self, part: &str) -> std::path::PathBuf {
+        self.home.part(self.origin.lineage.generation.as_deref(), part)
     }
 
     pub fn state(&self) -> Ref<'_, State> {
@@ -165,6 +175,7 @@ impl Task {
             (line, record) = (masked.to_string(), serde_json::from_value(masked).at("journal")?);
         }
         self.journal.borrow_mut().append(line)?;
+        tracing::debug!(task = self.origin.id, seq = record.seq, event = %serde_json::json!(record.event)["topic"], "journalled");
         let lines = account::lines(&record.event, self.settings.verbose);
         lines.iter().for_each(|lines| progress(&record.event, lines));
         state.apply(record);
@@ -229,6 +240,7 @@ impl Task {
             self.stop_parked_children().await;
         }
         self.end_sandbox().await.and(joined)?;
+        self.after_changes()?;
         self.release_slot();
         let lines = self.append(ending.map_or_else(Event::from, |result| Event::Done { result }), &|_, _| {})?;
         self.run_clock(false);
@@ -333,6 +345,7 @@ fn place(origin: &Origin, settings: &Settings, keys: Vec<String>) -> Place {
         reserved: task_dirs.iter().flat_map(|dir| mail::reserved_names().map(|name| dir.join(name))).collect(),
         task_dirs,
         keys,
+        generation: origin.lineage.generation.clone(),
         adapter: None,
     }
 }

@@ -113,7 +113,11 @@ impl Prepared {
                         workspace,
                         input,
                         script,
-                        lineage: lineage.unwrap_or(Lineage { trigger: launch.trigger.clone(), ..Lineage::default() }),
+                        lineage: lineage.unwrap_or_else(|| Lineage {
+                            trigger: launch.trigger.clone(),
+                            generation: launch.generation.clone().or_else(|| home.generation()),
+                            ..Lineage::default()
+                        }),
                         digest,
                     }
                     .into(),

@@ -27,7 +27,7 @@ impl Display {
 
 impl Task {
     pub(super) fn publish_ending(&self) -> Result<()> {
-        self.announce(true)?;
+        super::bulletin::announce_ending(&self.home, &self.state(), self.journal.borrow().end.hash.clone())?;
         let dir = self.dir.borrow();
         match &self.state().result {
             _ if dir.is_gone() => return Ok(()),

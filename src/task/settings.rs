@@ -49,6 +49,10 @@ pub struct Launch {
     /// For a trigger's task: where it comes from, and the name of the slots that it shares with others.
     pub trigger: Option<Triggered>,
     pub pool: Option<String>,
+    /// One that is being tried, in place of the home's.
+    pub generation: Option<String>,
+    /// Whether a person reads along, and answers.
+    pub attended: bool,
 }
 
 /// What a running parent hands to a child.
@@ -74,6 +78,9 @@ pub struct Lineage {
     /// The trigger that started the root.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trigger: Option<Triggered>,
+    /// Of the home's skills, rules and capabilities when the root began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generation: Option<String>,
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
@@ -179,6 +186,8 @@ pub struct Settings {
     pub server: Option<String>,
     pub verbose: bool,
     pub background: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub attended: bool,
 }
 
 impl Settings {
@@ -254,6 +263,7 @@ impl Settings {
             .filter(|_| launch.agent.is_some())
             .map(|script| script.name.clone())
             .or(settings.agent_flag);
+        settings.attended |= launch.attended && launch.parent.is_none();
         Ok(Self { spec, pool: launch.pool.clone(), verbose: launch.verbose, background: launch.background, ..settings })
     }
 

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::conversation::{Call, Conversation, Text, ToolResult, Turn};
 use super::event::{Ended, Event, Message, MessageKind, Outcome, Purpose, Record, Subject, Wait};
+use super::feedback::Experience;
 use super::repeats::Repeats;
 use super::settings::{Origin, Settings};
 use super::status::{Phase, Status};
@@ -86,6 +87,7 @@ pub struct State {
     /// The answers of this round that failed verification.
     pub rejected: u64,
     pub repeats: Repeats,
+    pub experience: Experience,
 
     pub children: BTreeMap<PathBuf, ChildState>,
     children_usage: Usage,
@@ -217,14 +219,19 @@ impl State {
             }
             Event::Configured(settings) => self.settings = settings.into(),
             Event::Message(message) => self.hear(message),
-            Event::Verified { passed, .. } => {
+            Event::Verified { passed, evidence } => {
+                self.experience.checks = if passed { evidence.len() } else { 0 };
                 self.rejected += u64::from(!passed);
                 self.approval.take_if(|approval| matches!(approval.subject, Subject::Checks { .. }));
             }
             Event::SandboxStarted { level } => self.sandbox = Some(level),
             Event::ModelRequested { reserved, .. } => self.request = Some((seq, reserved)),
-            Event::ModelFailed { usage, .. } => self.settle(usage),
+            Event::ModelFailed { usage, .. } => {
+                self.experience.model_failed = true;
+                self.settle(usage);
+            }
             Event::ModelReplied { purpose, reply, usage, request_bytes } => {
+                self.experience.model_failed = false;
                 self.steps += u64::from(purpose != Purpose::Summary);
                 match purpose {
                     Purpose::Turn => {
@@ -254,6 +261,7 @@ impl State {
             Event::ApprovalDecided { id, approved } => self.decide(&id, approved),
             Event::ContextOpened { system, .. } => self.system = Some(system),
             Event::Remembered { id, proposed } => self.remembered.push((id, proposed)),
+            Event::SkillLoaded { skill } => drop(self.experience.skills.insert(skill)),
             Event::Noted { text } => self.notes.push(text),
             Event::ContextRewritten(rewrite) => {
                 self.conversation.rewrite(rewrite, &self.origin.dir, &[&self.notes[..], &self.answers].concat())
@@ -384,6 +392,7 @@ impl State {
         if let Some(call) = call.as_ref().filter(|call| call.name == "use" && ended == Ended::Ok) {
             *self.uses.entry(call.fingerprint()).or_default() += 1;
         }
+        call.iter().for_each(|call| self.experience.see(call, ended, &text));
         let call = call.map_or(0, |call| call.fingerprint());
         if self.is_scripted() {
             let retry = Some(ended == Ended::Failed || (is_spawn && tells_of_undone(&text)));

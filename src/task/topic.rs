@@ -8,7 +8,8 @@ const RESERVED: &str =
     "eva task tool model child check sandbox context script approval adapter network memory evolve trigger schedule";
 /// Those of eva's own that scripts can hear. The others stay in each task's journal.
 const PUBLISHED: &str = "/task/created /task/done /task/failed /task/waiting /task/over_budget /task/unverified \
-    /task/stopped /approval/decided /trigger/dead_letter /trigger/paused /schedule/missed";
+    /task/stopped /approval/decided /trigger/dead_letter /trigger/paused /schedule/missed \
+    /task/undone /evolve/proposed /evolve/denied /evolve/activated /evolve/rolled_back /evolve/regressed";
 
 fn names(text: &str) -> Result<Vec<&str>, String> {
     let names: Vec<_> = text.strip_prefix('/').unwrap_or_default().split('/').collect();

@@ -180,10 +180,11 @@ fn describe(chain: &Chain, adapter: &Adapter, tool: &str, offers: &[Offer]) -> S
 
 /// Adapters with a line each, the most fitting first, with the number of the question's words that each has.
 fn ranked(task: &Task, question: &str, open_only: bool, problems: &mut Vec<String>) -> Vec<(usize, String)> {
-    let (chain, terms) = (task.gate.chain(), words::terms(question));
+    let (chain, terms, scripts) =
+        (task.gate.chain(), words::terms(question), task.part(crate::home::generation::CAPABILITIES));
     let row = |name: String| {
         let is_open = chain.mentions(&name);
-        let manifest = (is_open || !open_only).then(|| Manifest::load(&task.home, &name))?;
+        let manifest = (is_open || !open_only).then(|| Manifest::find(&task.home, &scripts, &name))?;
         let manifest = manifest.map_err(|error| problems.push(format!("an adapter is skipped: {error}"))).ok()??;
         let is_server = manifest.transport == manifest::Transport::Mcp;
         let standing = match is_server
@@ -203,7 +204,7 @@ fn ranked(task: &Task, question: &str, open_only: bool, problems: &mut Vec<Strin
             ),
         ))
     };
-    let mut rows: Vec<_> = manifest::names(&task.home).into_iter().filter_map(row).collect();
+    let mut rows: Vec<_> = manifest::names_with(&task.home, &scripts).into_iter().filter_map(row).collect();
     rows.sort_by_key(|(fits, _)| std::cmp::Reverse(*fits));
     rows
 }

@@ -166,7 +166,10 @@ impl Invocation<'_> {
 
     /// Takes an effect through the gate, by way of a person where the policy says so.
     fn pass_gate<E: Effect>(&self, effect: impl Fn() -> E) -> Result<Permit<E>, ToolError> {
-        let journal = |lasting| self.record_intent().and_then(|()| if lasting { self.task.commit() } else { Ok(()) });
+        let journal = |lasting| match lasting {
+            true => self.task.before_change().and_then(|()| self.record_intent()).and_then(|()| self.task.commit()),
+            false => self.record_intent(),
+        };
         let admit = |approved| {
             self.gate().admit_by(&self.judges(), Request { tool: self.tool(), approved, journal: &journal }, effect())
         };

@@ -6,11 +6,13 @@ use super::recall::{Line, Recall};
 use super::{ToolError, ToolResult};
 use crate::error::Result;
 use crate::folder::resolve;
+use crate::home::generation::SKILLS;
 use crate::memory::rack::{self, Card, Rack};
 use crate::memory::search::Effort;
 use crate::memory::skills::Skill;
 use crate::sandbox::Access;
 use crate::task::Task;
+use crate::task::event::Event;
 use crate::text;
 
 fn may_read(task: &Task, path: &Path) -> bool {
@@ -19,13 +21,13 @@ fn may_read(task: &Task, path: &Path) -> bool {
 
 /// The workspace's skills are files of the workspace, which a policy may close.
 fn is_open(task: &Task, folder: &Path) -> bool {
-    folder.starts_with(task.home.path.join("skills"))
+    folder == task.part(SKILLS)
         || (task.gate.offers("read") && (resolve(folder).path == folder || may_read(task, &resolve(folder).path)))
 }
 
 impl Recall<'_> {
     fn racks(&self) -> Result<Vec<Rack>> {
-        let folders = Rack::folders(&self.task.home, &self.task.origin.workspace).into_iter();
+        let folders = Rack::folders(&self.task.origin.workspace, self.task.part(SKILLS)).into_iter();
         let open =
             folders.filter(|folder| folder.exists() && self.task.gate.offers("use") && is_open(self.task, folder));
         open.filter_map(|folder| Rack::open(&self.search, folder, &|path| self.may_read(path)).transpose()).collect()
@@ -48,8 +50,9 @@ impl Recall<'_> {
 pub(super) fn load(task: &Task, name: &str, with_arguments: bool) -> Option<ToolResult> {
     let readable = |path: &Path| may_read(task, path);
     let plain = !name.is_empty() && !name.contains('/') && !name.starts_with('.');
-    let folders =
-        Rack::folders(&task.home, &task.origin.workspace).into_iter().filter(|folder| plain && is_open(task, folder));
+    let folders = Rack::folders(&task.origin.workspace, task.part(SKILLS))
+        .into_iter()
+        .filter(|folder| plain && is_open(task, folder));
     let by_folder = folders.map(|folder| folder.join(name)).find(|dir| dir.join("SKILL.md").exists());
     let by_name = || {
         Recall::new(task, name, Effort::Thorough)
@@ -66,6 +69,13 @@ pub(super) fn load(task: &Task, name: &str, with_arguments: bool) -> Option<Tool
         Ok(skill) => skill,
         Err(error) => return Some(Err(ToolError::Failed(format!("this skill is broken: {error}")))),
     };
+    // The home's first activation moves the folder that the gate has opened.
+    if !readable(&skill.dir) {
+        task.gate.grant(&[]);
+    }
+    if let Err(error) = task.record(Event::SkillLoaded { skill: skill.name.clone() }) {
+        return Some(Err(error.into()));
+    }
     let files: Vec<_> = skill
         .files()
         .iter()

@@ -27,12 +27,12 @@ fn the_shipped_packs_pass_each_time_and_fail_if_nothing_is_done() {
     for world in World::at_each_level().take(2) {
         let shipped =
             world.finish(world.command(EVA).current_dir(env!("CARGO_MANIFEST_DIR")).arg("test").args([SHIPPED; 3]));
-        assert_has(&shipped.stdout, &["ok. 21 passed"]);
+        assert_has(&shipped.stdout, &["ok. 24 passed"]);
     }
     let world = World::new();
     world.sh(&format!("cp -rL {SHIPPED} pack; for script in pack/*/home/reflect/*; do echo 'INTERVAL = 99 function check() end' > $script; done
         sed -i 's/^{{/{{\"enabled\": false,/' pack/*/home/schedules/*"));
-    assert_has(&test(&world, &["--policy", "no-tools"]).stdout, &["0 passed; 7 failed"]);
+    assert_has(&test(&world, &["--policy", "no-tools"]).stdout, &["0 passed; 8 failed"]);
 }
 
 #[test]

@@ -6,9 +6,11 @@ mod support;
 
 mod adapters;
 mod budget;
+mod care;
 mod children;
 mod context;
 mod crash;
+mod evolve;
 mod examples;
 mod harness;
 mod journal;

@@ -202,6 +202,25 @@ impl World {
         finished.stdout
     }
 
+    /// Kills a command at each call by which it changes a file. `reset` comes before each run and `check` after it.
+    pub fn kill_at_each_point(&self, command: &[&str], mut reset: impl FnMut(), mut check: impl FnMut()) {
+        let mut kills = 0;
+        for call in "write rename renameat renameat2 symlink symlinkat linkat mkdir mkdirat unlink unlinkat fsync fdatasync syncfs".split(' ') {
+            for time in 1.. {
+                reset();
+                let trace = ["-o", "/dev/null", "-e", &format!("trace=?{call}"), "-e", &format!("inject=?{call}:signal=KILL:when={time}")];
+                let code = self.finish(self.command("strace").args(trace).args(command)).code;
+                check();
+                if code == 0 {
+                    break;
+                }
+                assert!(code == -1 || code == 137, "it failed by itself");
+                kills += 1;
+            }
+        }
+        assert!(kills >= 10, "only {kills} kills");
+    }
+
     pub fn dir(&self) -> &str {
         self.task.to_str().unwrap()
     }

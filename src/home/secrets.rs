@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use crate::home::Env;
+use super::Env;
 
 /// Shorter values are placeholders such as `ollama`, and masking them would mangle ordinary text.
 const SHORTEST: usize = 12;
@@ -62,7 +62,12 @@ impl Secrets {
         self.0.iter().fold(text.into(), replace)
     }
 
-    /// Whether a JSON text may have a secret in it.
+    /// The way back, which is right only for a text that had no mask of its own.
+pub fn unmask(&self, text: String) -> String {
+ self.0.iter().fold(text, |text, (value, mask)| text.replace(mask, value))
+}
+
+/// Whether a JSON text may have a secret in it.
     pub fn occur_in(&self, json: &str) -> bool {
         self.0.iter().any(|(value, _)| json.contains(Value::from(value.as_str()).to_string().trim_matches('"')))
     }

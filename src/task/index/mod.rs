@@ -2,9 +2,12 @@
 //!
 //! Tasks only append. Whoever reads the index first brings it up to date, so no task waits for SQLite.
 
+mod fold;
+mod history;
+
 use std::path::{Path, PathBuf};
 
-use rusqlite::{OptionalExtension, Transaction, params};
+use rusqlite::OptionalExtension;
 use serde::Serialize;
 
 use super::bulletin::{Entry, HomeEvent};
@@ -15,10 +18,15 @@ use crate::error::{At, Error, Result};
 use crate::folder::{Folder, absolute};
 use crate::home::Home;
 use crate::home::database::Database;
-use crate::journal::{Position, Reader, Writer};
+use crate::journal::{Reader, Writer};
+use fold::open;
+pub use history::{Listed, Run, TrackRecord, listed, listing, noted_track_records, rows_of, runs, track_records};
+
+/// The tasks that run or wait, in the words that let SQLite use its index of them.
+pub const OPEN: &str = "INDEXED BY open_tasks WHERE state IN ('running', 'waiting')";
 
 /// A line of `eva ls`.
-#[derive(Serialize)]
+#[derive(Serialize, serde::Deserialize)]
 pub struct Row {
     #[serde(flatten)]
     pub status: Status,
@@ -42,80 +50,21 @@ impl From<rusqlite::Error> for Error {
     }
 }
 
-fn open(home: &Home) -> Result<Database> {
-    let mut database = Database::open(home)?;
-    if !home.journal().exists() {
-        return Ok(database);
-    }
-    let (mut reader, index) = (Reader::open(&home.journal())?, database.connection.transaction()?);
-    let read = |row: &rusqlite::Row| Ok(Position { offset: row.get::<_, i64>(0)? as u64, hash: row.get(1)? });
-    let known = index.query_row("SELECT offset, hash FROM cursor", [], read).optional()?.unwrap_or_default();
-    if !reader.skip_to(known.clone())? {
-        index.execute_batch("DELETE FROM tasks; DELETE FROM approvals; UPDATE person SET seen = ''")?;
-    }
-    while let Some(entry) = reader.next()? {
-        fold(&index, entry)?;
-    }
-    if reader.position != known {
-        index.execute("DELETE FROM cursor", [])?;
-        index.execute(
-            "INSERT INTO cursor VALUES (?, ?)",
-            params![reader.position.offset as i64, reader.position.hash],
-        )?;
-    }
-    index.commit()?;
-    Ok(database)
-}
+impl Row {
+    pub const HEADING: &str = "ID                   STATE       STEPS    TOKENS      USD  DIR";
 
-fn fold(index: &Transaction, entry: Entry) -> rusqlite::Result<()> {
-    if entry.is_backstage() {
-        return Ok(());
+    fn line(&self) -> String {
+        let (Status { id, state, steps, usage, .. }, dir) = (&self.status, self.dir.to_string_lossy());
+        let dir = crate::text::printable(&dir).replace('\n', " ");
+        format!("{id}  {state:11} {steps:5} {:9} {:8.4}  {dir}", usage.tokens(), usage.usd)
     }
-    let Entry { time, task, head, parent, trigger, event } = entry;
-    let by_person = || index.prepare_cached("UPDATE person SET seen = max(seen, ?)")?.execute([&time]);
-    match event {
-        HomeEvent::State { dir, status, subject, .. } => {
-            let at_work = status.state == Phase::Running && parent.is_none() && trigger.is_none();
-            if at_work && head.is_none() {
-                by_person()?;
-            }
-            let dir = dir.to_string_lossy();
-            let row = params![task, dir, serde_json::json!(status).to_string(), at_work];
-            index.prepare_cached("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)")?.execute(row)?;
-            // A request lapses when its task goes on without it, or another task takes the directory.
-            let lapse = "DELETE FROM approvals WHERE dir = ? AND approved IS NULL AND id IS NOT ?";
-            index.prepare_cached(lapse)?.execute(params![dir, status.approval])?;
-            if let Some(subject) = subject {
-                let row = params![status.approval, task, dir, serde_json::json!(subject).to_string()];
-                index.prepare_cached("INSERT OR IGNORE INTO approvals VALUES (?, ?, ?, ?, NULL)")?.execute(row)?;
-            }
-        }
-        HomeEvent::Answered { .. } => drop(by_person()?),
-        HomeEvent::Emitted(_) => {}
-        HomeEvent::Decided { id, approved } => {
-            by_person()?;
-            let decide =
-                "INSERT INTO approvals VALUES (?1, ?2, '', 'null', ?3) ON CONFLICT DO UPDATE SET approved = ?3";
-            index.prepare_cached(decide)?.execute(params![id, task, approved])?;
-        }
-    }
-    Ok(())
 }
 
 /// Every task of this home, oldest first.
 pub fn tasks(home: &Home) -> Result<Vec<Row>> {
-    let stored: Vec<(String, String)> = {
-        let database = open(home)?;
-        let mut query = database.connection.prepare("SELECT dir, status FROM tasks ORDER BY id")?;
-        query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?
-    };
-    let row = |(dir, status): (String, String)| {
-        let stored: Status = serde_json::from_str(&status).at("index.db")?;
-        // A running task's own journal is ahead of the home's.
-        let live = (stored.state == Phase::Running).then(|| observe(home, &stored.id).ok()).flatten();
-        Ok(Row { status: live.map_or(stored, |state| state.status()), dir: dir.into() })
-    };
-    stored.into_iter().map(row).collect()
+    let mut rows = Vec::new();
+    listing(home, true, None, |json| rows.push(serde_json::from_slice(json)))?;
+    rows.into_iter().collect::<Result<_, _>>().at("index.db")
 }
 
 /// A task's state as seen from outside its process.
@@ -194,7 +143,9 @@ pub fn any_decided<'a>(home: &Home, ids: impl Iterator<Item = &'a String>) -> Re
 /// The seconds from when a person last started or answered a task until `now`, or 0 while one of theirs runs.
 pub fn idle(home: &Home, now: f64) -> Result<f64> {
     let database = open(home)?;
-    let mut query = database.connection.prepare("SELECT id FROM tasks WHERE personal_run")?;
+    let mut query = database.connection.prepare(&format!(
+        "SELECT id FROM tasks {OPEN} AND state = 'running' AND parent IS NULL AND trigger IS NULL"
+    ))?;
     if query.query_map([], |row| row.get(0))?.flatten().any(|id: String| Writer::is_held(&home.task_journal(&id))) {
         return Ok(0.0);
     }

@@ -1,0 +1,1 @@
+../../../../reflect/evolver.luau

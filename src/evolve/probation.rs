@@ -1,0 +1,135 @@
+//! Takes back the latest change if a job goes clearly worse with it than without.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::generation;
+use super::log::{Cause, Log};
+use crate::error::Result;
+use crate::home::Home;
+use crate::home::generation::{CAPABILITIES, RULES, SKILLS};
+use crate::store::Store;
+use crate::task::Task;
+use crate::task::bulletin::Emitted;
+use crate::task::feedback::Feedback;
+use crate::task::index::{self, Run};
+use crate::task::state::State;
+use crate::task::status::Phase;
+
+const PROBATION: Duration = Duration::from_secs(14 * 86_400);
+/// Of one job, on each side of the change.
+const MOST_COMPARED: usize = 30;
+/// Chance alone would give so many failures this rarely.
+const RARELY: f64 = 0.01;
+const LEAST_DROP: f64 = 0.3;
+/// So many runs on each side, of which the cheapest after costs twice the dearest before.
+const LEAST_FOR_COST: usize = 5;
+
+/// Comes after each task. Gives what a person should be told.
+pub async fn review(home: &Rc<Home>, task: &Task) -> Option<String> {
+    let text = judge(home, &task.state())
+        .unwrap_or_else(|error| Some(format!("the latest change could not be reviewed: {error}")))?;
+    super::notify(home, "failed", text.clone()).await;
+    Some(text)
+}
+
+fn judge(home: &Home, task: &State) -> Result<Option<String>> {
+    let Some(name) = &task.origin.lineage.generation else { return Ok(None) };
+    let (feedback, warned) = (task.feedback(), home.generation_dir(name).join("regressed"));
+    let Some(snapshot) = generation::current(home)?.filter(|current| current.id == *name && feedback.counts) else {
+        return Ok(None);
+    };
+    let Cause::Proposal { proposal, .. } = &snapshot.cause else { return Ok(None) };
+    if snapshot.time < crate::units::before(PROBATION) || warned.exists() {
+        return Ok(None);
+    }
+    let runs = |side: &str| {
+        let condition = format!("WHERE job = ?1 AND counts AND {side} LIMIT {}", MOST_COMPARED + 1);
+        index::runs(home, &condition, (&feedback.job, &snapshot.time, name))
+    };
+    let after = runs("time >= ?2 AND json ->> 'generation' = ?3 ORDER BY time")?;
+    let before = runs("time <= ?2 AND json ->> 'generation' IS NOT ?3 ORDER BY time DESC")?;
+    let Some(reason) = decline(&before, &after).filter(|_| after.len() <= MOST_COMPARED) else { return Ok(None) };
+    let (mut log, store) = (Log::open(home)?, Store::open(home)?);
+    let is_touched =
+        |change: &super::log::Change| before.iter().chain(&after).any(|run| bears_on(&change.places, &run.feedback));
+    let change = log.proposal(proposal)?.change.clone();
+    let Some(change) =
+        change.filter(|change| is_touched(change) && home.generation().as_ref() == Some(name) && !warned.exists())
+    else {
+        return Ok(None);
+    };
+    let (reason, base, next) = (
+        format!("of the tasks like {:?}, {reason}", feedback.about),
+        store.tree(change.base)?,
+        store.tree(change.next)?,
+    );
+    let cause = Cause::Rollback { proposal: proposal.clone(), reason: reason.clone() };
+    let (topic, text) = match generation::change(home, &mut log, &store, cause, |live| {
+        generation::replace(live, &change.places, &next, &base)
+    })? {
+        Some(_) => (
+            "/evolve/rolled_back",
+            format!("the change {proposal} was rolled back: {reason}. `eva snapshot restore {name}` brings it back."),
+        ),
+        None => {
+            crate::error::At::at(std::fs::write(&warned, ""), &warned)?;
+            (
+                "/evolve/regressed",
+                format!(
+                    "the change {proposal} seems harmful: {reason}. It stays, as its files have been edited since."
+                ),
+            )
+        }
+    };
+    Emitted::publish(home, topic, json!({"id": proposal, "reason": reason})).map(|()| Some(text))
+}
+
+fn bears_on(places: &[PathBuf], Feedback { skills, capabilities, .. }: &Feedback) -> bool {
+    let used: BTreeMap<_, _> = [(SKILLS, skills), (CAPABILITIES, capabilities)].into();
+    let was_used = |place: &Path| {
+        used.iter().any(|(part, names)| {
+            let name = place.strip_prefix(part).ok().and_then(Path::to_str);
+            name.is_some_and(|name| names.contains(name.trim_end_matches(".luau")))
+        })
+    };
+    places.iter().any(|place| place.starts_with(RULES) || was_used(place))
+}
+
+fn decline(before: &[Run], after: &[Run]) -> Option<String> {
+    let done = |runs: &[Run]| runs.iter().filter(|run| run.feedback.outcome == Phase::Done).count();
+    let ([was, is], [then, now]) = ([before, after].map(done), [before.len(), after.len()]);
+    let drop = was as f64 / then as f64 - is as f64 / now as f64;
+    if drop >= LEAST_DROP && chance_of_so_few(was, then, is, now) <= RARELY {
+        return Some(format!("{was} of {then} were done before it, and {is} of {now} since"));
+    }
+    let (dearest, cheapest) =
+        (before.iter().map(|run| run.feedback.tokens).max()?, after.iter().map(|run| run.feedback.tokens).min()?);
+    (drop >= 0.0 && then.min(now) >= LEAST_FOR_COST && dearest > 0 && cheapest > 2 * dearest)
+        .then(|| format!("none took over {dearest} tokens before it, and none under {cheapest} since"))
+}
+
+/// Fisher's exact test, one-sided: that at most `is` of the successes fall among the `now` later runs.
+fn chance_of_so_few(was: usize, then: usize, is: usize, now: usize) -> f64 {
+    let choose = |n: usize, k: usize| {
+        (0..k).map(|taken| (n as f64 - taken as f64).max(0.0) / (k - taken) as f64).product::<f64>()
+    };
+    (0..=is).map(|few| choose(now, few) * choose(then, was + is - few)).sum::<f64>() / choose(then + now, was + is)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::chance_of_so_few;
+
+    #[test]
+    fn the_chance_is_that_of_fishers_test() {
+        // The lady tasting tea: all four cups right, and three.
+        assert!((chance_of_so_few(4, 4, 0, 4) - 1.0 / 70.0).abs() < 1e-12);
+        assert!((chance_of_so_few(3, 4, 1, 4) - 17.0 / 70.0).abs() < 1e-12);
+        assert!((chance_of_so_few(0, 4, 4, 4) - 1.0).abs() < 1e-12);
+    }
+}
