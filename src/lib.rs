@@ -3,6 +3,7 @@
 pub mod cli;
 
 pub mod care;
+pub mod report;
 
 pub mod evolve;
 

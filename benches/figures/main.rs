@@ -7,6 +7,7 @@ mod adapters;
 mod harness;
 mod memory;
 mod reflect;
+mod review;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
@@ -26,6 +27,8 @@ fn main() {
         ("tools", tools),
         ("lua", lua),
         ("home", home),
+        ("past", review::past),
+        ("record", review::record),
         ("crowd", crowd),
         ("map", map),
         ("limited", limited),

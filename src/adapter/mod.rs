@@ -16,9 +16,9 @@ use serde_json::Value;
 
 use crate::error::Result;
 use crate::gate::{Chain, Gate, Permit, Use};
-use crate::home::secrets::{Secrets};
 use crate::home::Home;
 use crate::home::generation::CAPABILITIES;
+use crate::home::secrets::Secrets;
 use crate::task::Task;
 use crate::units::Span;
 use manifest::{Health, Manifest, Transport};

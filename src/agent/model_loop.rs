@@ -72,7 +72,8 @@ async fn take_turn(agent: &Agent, tools: &[ToolSpec]) -> Result<(), Halt> {
 async fn carry_out(agent: &Agent, call: &Call) -> Result<(), Halt> {
     let task = &agent.task;
     let (_, interrupted) = task.state().conversation.batch();
-    if interrupted {
+    // A person who stops a round and then speaks no longer wants its calls.
+    if interrupted || (task.settings.attended && task.state().overtaken) {
         return Ok(tools::skip(task, call)?);
     }
     tools::answer(task, &agent.adapters, call, Caller::Model { room: context::room_for_result(agent)? }).await?;

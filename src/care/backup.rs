@@ -39,7 +39,10 @@ pub(super) fn is_left_out(name: &Path) -> bool {
     let name = name.to_string_lossy();
     let is_or_starts =
         |start: &&str| name.strip_prefix(start).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '~']));
-    LEFT_OUT.iter().any(is_or_starts) || name.starts_with(".env") || name.starts_with(".eva-") || (name.ends_with(".lock") && !name.contains('/'))
+    LEFT_OUT.iter().any(is_or_starts)
+        || name.starts_with(".env")
+        || name.starts_with(".eva-")
+        || (name.ends_with(".lock") && !name.contains('/'))
 }
 
 /// The file appears only once it is whole and has been read back. Gives the audit of what it has.

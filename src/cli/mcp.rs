@@ -170,7 +170,6 @@ impl Server {
                 let _ = tokio::time::timeout(timeout, remote::wait(home, id)).await;
                 told(&self.own(id)?.report())
             }
-            Request::Reply { text, .. } if text.trim().is_empty() => return Err(Error::usage("the reply is empty")),
             Request::Reply { id, text } => {
                 if let Some(idle) = remote::reply(home, &self.own(&id)?.origin.id, &text)
                     .await?

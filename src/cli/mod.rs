@@ -5,13 +5,17 @@ mod approve;
 mod audit;
 mod care;
 mod changes;
+mod chat;
 mod dead_letters;
 mod emit;
 mod evolve;
 mod flags;
+mod init;
+mod keyboard;
 mod knowledge;
 mod log;
 mod ls;
+mod manual;
 mod map;
 mod mcp;
 mod memory;
@@ -20,6 +24,7 @@ mod queue;
 mod record;
 mod reflect;
 mod reply;
+mod report;
 mod run;
 mod schedule;
 mod service;
@@ -27,28 +32,25 @@ mod skill;
 mod snapshot;
 mod stop;
 mod test;
+mod top;
 mod wait;
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::rc::Rc;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 use crate::error::{At, Error, Result};
 use crate::home::Home;
 use flags::TaskFlags;
 
-const EXAMPLES: &str = "Examples:
-  eva run 'Fix the failing test' --done-when 'cargo test'
-  eva --task-dir jobs/report --input 'Sum up yesterday' --max-usd 1
-  tail -n 200 app.log | eva run 'What went wrong?' --policy read-only
-
-Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 waiting, 4 over budget, 5 unverified, 6 busy, 130 stopped";
-
 /// Runs LLM agents when nobody is watching: sandboxed, journalled and steered through plain files.
+///
+/// On a terminal, `eva` by itself starts a conversation.
 #[derive(Parser)]
-#[command(name = "eva", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
+#[command(name = "eva", version, args_conflicts_with_subcommands = true)]
 struct Cli {
     /// Run the task in this directory, or go on with it
     #[arg(long, value_name = "DIR")]
@@ -56,6 +58,9 @@ struct Cli {
     /// Make the directory and its input.txt from this text
     #[arg(long, value_name = "TEXT", requires = "task_dir", allow_hyphen_values = true)]
     input: Option<String>,
+    /// Pick up a conversation [default: the latest in this folder]
+    #[arg(long, value_name = "TASK", conflicts_with = "task_dir")]
+    resume: Option<Option<PathBuf>>,
     #[command(flatten)]
     flags: TaskFlags,
     #[command(subcommand)]
@@ -81,6 +86,8 @@ enum Command {
     /// Keep `eva reflect` running
     #[command(subcommand)]
     Service(service::Command),
+    /// Watch tasks and triggers, and stop, answer or approve them
+    Top(output::Format),
     /// List tasks, oldest first
     Ls(ls::Arguments),
     /// Show a task's events
@@ -89,6 +96,8 @@ enum Command {
     Diff(changes::Diff),
     /// Take that back
     Undo(changes::Undo),
+    /// Write one HTML page about a task and its tree
+    Report(report::Arguments),
     /// Wait for tasks to end, and exit with the first code that is not 0
     Wait(wait::Arguments),
     /// Stop a task
@@ -135,6 +144,20 @@ enum Command {
     /// Check the journals
     #[command(subcommand)]
     Audit(audit::Command),
+    /// Write the examples out
+    Init {
+        /// Where
+        #[arg(default_value = "eva-examples")]
+        dir: PathBuf,
+    },
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man {
+        /// Write a page for each command into this folder instead
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
 }
 
 /// Where this process runs. In a sandbox it has no home, and is a client of the agent around it.
@@ -171,7 +194,9 @@ pub fn main() -> ExitCode {
             .await;
             output::print([serde_json::json!(verdict)]).map(|()| 0)
         }),
-        _ => in_runtime(dispatch(Cli::parse())),
+        _ => in_runtime(dispatch(
+            Cli::try_parse().unwrap_or_else(|error| manual::command().try_get_matches().err().unwrap_or(error).exit()),
+        )),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         output::say(format_args!("eva: {error}"));
@@ -191,14 +216,27 @@ fn in_runtime(command: impl Future<Output = Result<u8>>) -> Result<u8> {
 }
 
 async fn dispatch(cli: Cli) -> Result<u8> {
-    if cli.command.is_none() && cli.task_dir.is_none() {
-        return Err(Error::usage(format!("no task was given\n\n{}", Cli::command().render_help())));
+    let (desk, on_terminal) =
+        (crate::agent::desk::around(), || std::io::stdin().is_terminal() && std::io::stdout().is_terminal());
+    match cli.command {
+        None if cli.task_dir.is_none() && !on_terminal() => {
+            return Err(Error::usage(format!(
+                "no task was given, and a conversation needs a terminal\n\n{}",
+                manual::command().render_help()
+            )));
+        }
+        Some(Command::Doctor(format)) if desk.is_none() => return Box::pin(care::doctor(format)).await,
+        Some(Command::Init { dir }) => return init::run(&dir),
+        Some(Command::Completions { shell }) => return manual::completions(shell),
+        Some(Command::Man { out }) => return manual::man(out),
+        _ => {}
     }
-    let place = &match crate::agent::desk::around() {
+    let place = &match desk {
         Some(desk) => Place::Inside(desk),
         None => Place::Outside(care::open_home()?),
     };
     match cli.command {
+        None if cli.task_dir.is_none() => Box::pin(chat::run(place.home()?, cli.resume, cli.flags)).await,
         None => run::task_dir(place, cli.task_dir.as_deref(), cli.input, cli.flags).await,
         Some(Command::Run(arguments)) => run::prompt(place, *arguments).await,
         Some(Command::Map(arguments)) => map::run(place, *arguments).await,
@@ -220,6 +258,8 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Some(Command::Replay(arguments)) => record::replay(place.home()?, arguments),
         Some(Command::Diff(arguments)) => changes::diff(place.home()?, arguments),
         Some(Command::Undo(arguments)) => changes::undo(place.home()?, arguments),
+        Some(Command::Top(format)) => Box::pin(top::run(place.home()?, format)).await,
+        Some(Command::Report(arguments)) => report::run(place.home()?, arguments),
         Some(Command::Ls(arguments)) => ls::run(place.home()?, arguments),
         Some(Command::Log(arguments)) => log::run(place.home()?, arguments),
         Some(Command::Approve(arguments)) => approve::run(place.home()?, arguments, true).await,
@@ -230,8 +270,12 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Some(Command::Restore { file }) => care::restore(place.home()?, &file),
         Some(Command::Upgrade { binary }) => Box::pin(care::upgrade(place.home()?, &binary)).await,
         Some(Command::Gc(arguments)) => care::gc(place.home()?, arguments),
-        Some(Command::Doctor(format)) => Box::pin(care::doctor(format)).await,
+
         Some(Command::Audit(command)) => audit::run(place.home()?, command),
+        // What is left of these is `doctor` in an agent's shell.
+        Some(Command::Doctor(_) | Command::Init { .. } | Command::Completions { .. } | Command::Man { .. }) => {
+            place.home().map(|_| 0)
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
@@ -23,8 +24,11 @@ pub struct Format {
 }
 
 pub fn has_colour() -> bool {
-    let is = |name, test: fn(&str) -> bool| std::env::var(name).is_ok_and(|value| test(&value));
-    io::stdout().is_terminal() && !is("NO_COLOR", |value| !value.is_empty()) && !is("TERM", |value| value == "dumb")
+    static HAS: LazyLock<bool> = LazyLock::new(|| {
+        let is = |name, test: fn(&str) -> bool| std::env::var(name).is_ok_and(|value| test(&value));
+        io::stdout().is_terminal() && !is("NO_COLOR", |value| !value.is_empty()) && !is("TERM", |value| value == "dumb")
+    });
+    *HAS
 }
 
 /// Anybody's text made harmless, and then given a style of eva's own.
@@ -62,6 +66,12 @@ pub fn stream(produce: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<()>) -> Resu
         }
     })?;
     unless_closed(written.and_then(|()| out.flush()))
+}
+
+/// Sleeps, unless the reader of standard output goes.
+pub fn is_closed_within(time: std::time::Duration) -> bool {
+    use rustix::event::{PollFd, PollFlags, poll};
+    poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], time.try_into().ok().as_ref()) == Ok(1)
 }
 
 /// A reader that has gone wants no more, and no complaint.

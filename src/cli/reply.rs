@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use super::output::say;
 use super::{Place, from_here};
 use crate::agent::desk::{self, Errand};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::home::Home;
 use crate::task::{index, remote};
 
 #[derive(clap::Args)]
@@ -18,26 +19,19 @@ pub struct Arguments {
 }
 
 pub async fn run(place: &Place, Arguments { task, text }: Arguments) -> Result<u8> {
-    if text.trim().is_empty() {
-        return Err(Error::usage("the reply is empty"));
-    }
     match place {
         Place::Inside(desk) => desk::send(desk, &Errand::Reply(from_here(&task)?, text))?,
-        Place::Outside(home) => {
-            if let Some(remote::Untaken { state, letter }) =
-                remote::reply(home, &index::find(home, &task)?, &text).await?
-            {
-                match state.status().approval {
-                    Some(id) => {
-                        say(format_args!("the task gets this once `eva approve {id}` or `eva deny {id}` lets it go on"))
-                    }
-                    // An error must mean that nothing was said, or a second try would say it twice.
-                    None => say(super::run::resume(home, &state)
-                        .await
-                        .inspect_err(|_| drop(std::fs::remove_file(letter)))?),
-                }
-            }
-        }
+        Place::Outside(home) => send(home, &index::find(home, &task)?, &text).await?.into_iter().for_each(say),
     }
     Ok(0)
+}
+
+/// Gives what a person should be told, unless a process has taken it.
+pub async fn send(home: &Home, id: &str, text: &str) -> Result<Option<String>> {
+    let Some(remote::Untaken { state, letter }) = remote::reply(home, id, text).await? else { return Ok(None) };
+    match state.status().approval {
+        Some(id) => Ok(Some(format!("the task gets this once `eva approve {id}` or `eva deny {id}` lets it go on"))),
+        // An error must mean that nothing was said, or a second try would say it twice.
+        None => super::run::resume(home, &state).await.map(Some).inspect_err(|_| drop(std::fs::remove_file(letter))),
+    }
 }

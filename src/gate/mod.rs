@@ -12,7 +12,6 @@ mod policy;
 mod proxy;
 mod reach;
 
-
 use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -32,7 +31,6 @@ pub use ledger::Ledger;
 pub use policy::{ChangeKind, Files, Network, Policy};
 pub use proxy::Destination;
 pub use reach::{Place, level, view_from};
-
 
 pub const CAPABILITIES: [&str; 4] = ["read", "write", "run", "network"];
 /// Each tool with its capabilities. Denying a capability closes every tool that has it.

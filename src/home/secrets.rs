@@ -63,11 +63,11 @@ impl Secrets {
     }
 
     /// The way back, which is right only for a text that had no mask of its own.
-pub fn unmask(&self, text: String) -> String {
- self.0.iter().fold(text, |text, (value, mask)| text.replace(mask, value))
-}
+    pub fn unmask(&self, text: String) -> String {
+        self.0.iter().fold(text, |text, (value, mask)| text.replace(mask, value))
+    }
 
-/// Whether a JSON text may have a secret in it.
+    /// Whether a JSON text may have a secret in it.
     pub fn occur_in(&self, json: &str) -> bool {
         self.0.iter().any(|(value, _)| json.contains(Value::from(value.as_str()).to_string().trim_matches('"')))
     }

@@ -55,7 +55,7 @@ pub fn verify(home: &Home, mut earlier_head: Option<&str>) -> Result<Audit> {
             earlier_head.take_if(|head| head.eq_ignore_ascii_case(&reader.position.hash));
         }
         earlier_head.take_if(|head| head.eq_ignore_ascii_case(&reader.position.hash));
-audit.head = reader.position.hash;
+        audit.head = reader.position.hash;
         Ok(())
     };
     if let Some(Err(error)) = home.journal().exists().then(&mut read_home) {

@@ -30,12 +30,16 @@ impl Writer {
     /// `None` if another process has the journal, or has just put another in its place.
     pub fn try_open(path: &Path) -> Result<Option<Self>> {
         let file = create(path)?;
-        // `is_held` takes the lock for a moment.
-        let after = |pause| {
-            (std::thread::sleep(Duration::from_millis(pause)), fs2::FileExt::try_lock_exclusive(&file)).1.is_ok()
-        };
-        let ours = [0, 2, 20].into_iter().any(after) && file.metadata().at(path)?.nlink() > 0;
+        let ours = Self::try_lock(&file) && file.metadata().at(path)?.nlink() > 0;
         ours.then(|| Self::take(path, file)).transpose()
+    }
+
+    /// For any file that `is_held` is asked about, which takes the lock for a moment.
+    pub fn try_lock(file: &File) -> bool {
+        [0, 2, 20].into_iter().any(|pause| {
+            std::thread::sleep(Duration::from_millis(pause));
+            fs2::FileExt::try_lock_exclusive(file).is_ok()
+        })
     }
 
     /// Puts a journal of this one record in the place of the whole, all or nothing.

@@ -9,8 +9,8 @@ use super::index::{Entry, Index, Writing};
 use super::log::{self, Change, Pen, Record};
 use super::wording::{Gist, normal};
 use crate::error::{At, Error, Result};
-use crate::home::secrets::secret_shape;
 use crate::home::Home;
+use crate::home::secrets::secret_shape;
 use crate::journal::Reader;
 use crate::units::{Span, new_id, now};
 

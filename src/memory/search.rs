@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::index::{Hit, Index, Limits, Shelf};
 use super::words;
 use crate::error::{Error, Result};
-use crate::home::secrets::mask_secret_shapes;
 use crate::home::Home;
+use crate::home::secrets::mask_secret_shapes;
 use crate::model::embed::{Embedder, Vector};
 use crate::text;
 

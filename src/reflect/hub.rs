@@ -155,9 +155,9 @@ pub fn check(home: &Home, options: &Options) -> Result<Vec<String>> {
 fn lock(home: &Home, pool: &str) -> Result<std::fs::File> {
     let path = home.path.join(format!("triggers/{pool}.lock"));
     let lock = std::fs::File::options().append(true).create(true).open(&path).at(&path)?;
-    fs2::FileExt::try_lock_exclusive(&lock)
-        .map_err(|_| Error::new(Kind::Busy, "another process is running these triggers"))?;
-    Ok(lock)
+    crate::journal::Writer::try_lock(&lock)
+        .then_some(lock)
+        .ok_or(Error::new(Kind::Busy, "another process is running these triggers"))
 }
 
 /// The hub's own times.
@@ -332,11 +332,12 @@ impl Hub {
         let (shared, is_sound) =
             (&self.shared, |known: &Known| !known.removed && known.handle.problem.borrow().is_none());
         let sound = self.triggers.iter().filter(|(_, known)| is_sound(known)).map(|(file, _)| file.clone());
-        
+
         if !handover::try_successor(shared, &upgrade, sound.collect()).await {
-// It is not tried again if it could not be put away. Otherwise the next candidate may get its inode.
-self.tried = handover::due(shared).map_or(0, |stuck| stuck.binary);
-return Ok(()); }
+            // It is not tried again if it could not be put away. Otherwise the next candidate may get its inode.
+            self.tried = handover::due(shared).map_or(0, |stuck| stuck.binary);
+            return Ok(());
+        }
         shared.say("eva", "handing over to the new binary");
         shared.handing_over.set(true);
         self.end().await;

@@ -43,9 +43,9 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use crate::gate::{Usage};
-use crate::home::secrets::{Secrets};
+use crate::gate::Usage;
 use crate::home::Home;
+use crate::home::secrets::Secrets;
 use crate::task::settings::Launch;
 use crate::units::Span;
 use book::{Change, Mark};

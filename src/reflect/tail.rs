@@ -105,7 +105,9 @@ impl Tail {
 
         self.logs.borrow_mut()[1] = real.clone();
         // One that appears or goes just now is not closed.
-let exists = || path.try_exists().unwrap_or(true); let (existed, current) = (exists(), self.readable(&path)); let closed = current.is_none() && existed && exists();
+        let exists = || path.try_exists().unwrap_or(true);
+        let (existed, current) = (exists(), self.readable(&path));
+        let closed = current.is_none() && existed && exists();
         if !std::mem::replace(&mut self.complained, closed) && closed {
             self.shared.say(
                 &self.version.name,

@@ -38,8 +38,8 @@ pub struct Store {
     folder: PathBuf,
     lock: File,
     unsynced: RefCell<Vec<PathBuf>>,
-/// A copy has masks in their place, so that no key gets into the home or a backup by way of a workspace.
-secrets: Secrets,
+    /// A copy has masks in their place, so that no key gets into the home or a backup by way of a workspace.
+    secrets: Secrets,
 }
 
 impl Store {
@@ -47,7 +47,7 @@ impl Store {
         let folder = home.folder("objects")?;
         let lock = File::open(&folder).and_then(|lock| lock.lock_shared().map(|()| lock)).at(&folder)?;
         let keys: Vec<_> = home.config.providers.values().filter_map(|provider| provider.key.clone()).collect();
-Ok(Self { folder, lock, unsynced: Default::default(), secrets: Secrets::new(&home.env, &keys, |_| false) })
+        Ok(Self { folder, lock, unsynced: Default::default(), secrets: Secrets::new(&home.env, &keys, |_| false) })
     }
 
     /// Says whether this is now the only one that is open.
@@ -72,8 +72,8 @@ Ok(Self { folder, lock, unsynced: Default::default(), secrets: Secrets::new(&hom
         let digest = Digest::of(bytes);
         let path = self.path(digest);
         let masked = str::from_utf8(bytes).ok().map(|text| self.secrets.mask(text));
-let bytes = masked.as_ref().map_or(bytes, |text| text.as_bytes());
-// A loss of power can leave a copy short.
+        let bytes = masked.as_ref().map_or(bytes, |text| text.as_bytes());
+        // A loss of power can leave a copy short.
         if !path.metadata().is_ok_and(|found| found.len() == bytes.len() as u64) {
             let mut draft = tempfile::NamedTempFile::new_in(&self.folder).at(&self.folder)?;
             draft.write_all(bytes).at(&self.folder)?;
@@ -86,9 +86,14 @@ let bytes = masked.as_ref().map_or(bytes, |text| text.as_bytes());
     pub fn get(&self, digest: Digest) -> Result<Vec<u8>> {
         let path = self.path(digest);
         let bytes = fs::read(&path).at(&path)?;
-if Digest::of(&bytes) == digest { return Ok(bytes); }
-let unmasked = String::from_utf8(bytes).ok().map(|text| self.secrets.unmask(text).into_bytes());
-unmasked.filter(|bytes| Digest::of(bytes) == digest).ok_or("is damaged, or had a key that is not set now").at(&path)
+        if Digest::of(&bytes) == digest {
+            return Ok(bytes);
+        }
+        let unmasked = String::from_utf8(bytes).ok().map(|text| self.secrets.unmask(text).into_bytes());
+        unmasked
+            .filter(|bytes| Digest::of(bytes) == digest)
+            .ok_or("is damaged, or had a key that is not set now")
+            .at(&path)
     }
 
     pub fn put_tree(&self, tree: &Tree) -> Result<Digest> {

@@ -68,6 +68,34 @@ pub fn lines(event: &Event, verbose: bool) -> Option<String> {
     Some(lines).filter(|lines| !lines.is_empty())
 }
 
+/// Any event on one line.
+pub fn gist(event: &Event) -> String {
+    let text = match event {
+        Event::Created(origin) => origin.input.clone(),
+        Event::Started(settings) => {
+            let policies: Vec<_> = settings.chain().0.into_iter().map(|policy| policy.name).collect();
+            format!("under the policy {}", policies.join(" and "))
+        }
+        Event::ModelRequested { model, .. } => model.clone(),
+        Event::ModelReplied { reply, usage, .. } => {
+            format!("{} tokens in, {} out, ${:.4}  {}", usage.input_tokens, usage.output_tokens, usage.usd, reply.text)
+        }
+        Event::ToolFinished(outcome) if outcome.ended == Ended::Ok => outcome.text.clone(),
+        Event::ChildStarted { dir, id } => format!("{} is {id}", dir.file_name().unwrap_or_default().display()),
+        Event::ContextOpened { system, pack } => format!("a prompt of {} bytes {}", system.len(), pack.join(" ")),
+        Event::Verified { evidence, .. } => {
+            let verdicts =
+                evidence.iter().map(|one| format!("{} {}", one.check, if one.passed { "passed" } else { "failed" }));
+            Some(verdicts.collect::<Vec<_>>().join("; ")).filter(|all| !all.is_empty()).unwrap_or("no checks".into())
+        }
+        event => match lines(event, false) {
+            Some(lines) => lines.trim_end_matches(ROUND_END).trim_start_matches(['-', '!', '>', '?', ' ']).into(),
+            None => serde_json::json!(event)["payload"].to_string(),
+        },
+    };
+    printable(&one_line(text.trim(), BRIEF)).into()
+}
+
 fn describe(call: &Call) -> String {
     if let Some(tasks) = call.arguments["tasks"].as_array() {
         return format!("- {} ({})", one_line(&call.name, 40), tasks.len());

@@ -94,7 +94,7 @@ impl State {
             times: *times,
         };
         Feedback {
-            about: self.about(),
+            about: self.origin.about(),
             job: job_of(&self.origin.input),
             outcome: self.phase,
             counts: is_judged && !generation.as_ref().is_some_and(|name| name.starts_with(TRIAL)),
@@ -109,11 +109,13 @@ impl State {
             capabilities: capabilities.clone(),
         }
     }
+}
 
+impl super::settings::Origin {
     pub fn about(&self) -> String {
-        let start = self.origin.input.split("\n\n[eva: ").next().unwrap_or_default();
+        let start = self.input.split("\n\n[eva: ").next().unwrap_or_default();
         // A map's input is its job, as JSON that starts with the text for each item.
-        let of_map = start.strip_prefix("{\"input\":").filter(|_| !self.origin.takes_replies());
+        let of_map = start.strip_prefix("{\"input\":").filter(|_| !self.takes_replies());
         let of_map =
             of_map.and_then(|rest| serde_json::Deserializer::from_str(rest).into_iter::<String>().next()?.ok());
         one_line(&of_map.map_or(crate::text::head(start, 200).into(), |text| format!("map: {text}")), 120)

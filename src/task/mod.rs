@@ -1,6 +1,6 @@
 //! A task: one directory, one process, one agent, one journal.
 
-mod account;
+pub mod account;
 pub mod bell;
 pub mod bulletin;
 pub mod changes;
@@ -23,6 +23,7 @@ pub mod spec;
 pub mod state;
 pub mod status;
 pub mod topic;
+pub mod trail;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
@@ -30,8 +31,8 @@ use std::time::{Duration, Instant};
 
 use crate::error::{At, Error, Result};
 use crate::gate::{Emit, Gate, Ledger, Permit, Place, Refusal};
-use crate::home::secrets::{Secrets};
 use crate::home::Home;
+use crate::home::secrets::Secrets;
 use crate::journal::Writer;
 use dir::TaskDir;
 use event::{Event, Halt, Message, MessageKind, Record, Subject, Wait};

@@ -91,6 +91,9 @@ pub struct Untaken {
 
 /// Returns once a process has taken the message, or it is clear that none will by itself.
 pub async fn reply(home: &Home, id: &str, text: &str) -> Result<Option<Untaken>> {
+    if text.trim().is_empty() {
+        return Err(Error::usage("the reply is empty"));
+    }
     let (state, alive) = follow(home, id, |_| true).await?;
     let (folder, steers) = (folder_of(&state)?, alive && state.phase == Phase::Running);
     if !steers && !state.origin.takes_replies() {

@@ -88,6 +88,8 @@ pub struct State {
     pub rejected: u64,
     pub repeats: Repeats,
     pub experience: Experience,
+    /// Whether a round has begun since the model's last reply.
+    pub overtaken: bool,
 
     pub children: BTreeMap<PathBuf, ChildState>,
     children_usage: Usage,
@@ -236,6 +238,7 @@ impl State {
                 match purpose {
                     Purpose::Turn => {
                         (self.reply_seq, self.measured) = (seq, Some((usage.input_tokens, request_bytes)));
+                        self.overtaken = false;
                         self.conversation.turns.push(Turn::Assistant(reply));
                     }
                     Purpose::Script => self.remember(self.prompted, Ok(reply.text.into()), Some(false)),
@@ -321,8 +324,7 @@ impl State {
 
     fn begin_round(&mut self, text: String) {
         self.round += 1;
-        self.rejected = 0;
-        self.wait = None;
+        (self.rejected, self.wait, self.overtaken) = (0, None, true);
         if self.is_scripted() {
             (self.script_input, self.open_call) = (text, None);
             self.script_round += 1;

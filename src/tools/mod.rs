@@ -263,9 +263,10 @@ pub async fn answer(task: &Task, adapters: &Adapters, call: &Call, caller: Calle
     Ok(())
 }
 
-/// Closes a call that was planned to follow an interrupted one, and may depend on it.
+/// Closes a call that is no longer wanted, or that may depend on an interrupted one.
 pub fn skip(task: &Task, call: &Call) -> Result<(), Error> {
-    let text = "not run, because the call before it was interrupted.".to_owned();
+    let has_begun = task.state().open_call.is_some();
+    let text = if has_begun { INTERRUPTED } else { "not run, because the work before it was interrupted." }.to_owned();
     Invocation { task, adapters: &Adapters::default(), within: None, call, caller: Caller::Script }
         .finish(Ended::Interrupted, text.into())
 }

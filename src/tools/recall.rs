@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::Result;
 use crate::gate::{Verdict, level};
-use crate::home::secrets::{mask_secret_shapes};
+use crate::home::secrets::mask_secret_shapes;
 use crate::memory::facts::{self, Fact, Facts, Scope};
 use crate::memory::index::Hit;
 use crate::memory::search::{Effort, Search};

@@ -4,6 +4,7 @@
 mod adapter;
 mod reflect;
 mod server;
+mod terminal;
 mod wire;
 
 use std::cell::RefCell;

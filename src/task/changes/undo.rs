@@ -93,7 +93,10 @@ fn check<'a>(store: &Store, workspace: &Path, changes: Vec<Change<'a>>) -> Resul
                 problems.push(format!("{} has changed since", path.display()));
             }
             Some(old) if !old.kind().is_dir() && store.get(old.digest).is_err() => {
-                problems.push(format!("{} has no copy: it could not be read, or had a key that is not set now", path.display()));
+                problems.push(format!(
+                    "{} has no copy: it could not be read, or had a key that is not set now",
+                    path.display()
+                ));
             }
             _ => due.push(Change { path, before, after: now }),
         }

@@ -79,19 +79,6 @@ pub fn listing(home: &Home, json: bool, last: Option<usize>, mut take: impl FnMu
     Ok(())
 }
 
-/// Each of these tasks as it last changed state, with what it is about.
-pub fn rows_of<'a>(home: &Home, ids: impl Iterator<Item = &'a String>) -> Result<Vec<(Row, String)>> {
-    let database = open(home)?;
-    let about = "SELECT json ->> 'about' FROM feedback WHERE task = id";
-    let mut query =
-        database.connection.prepare(&format!("SELECT json, coalesce(({about}), '') FROM listing WHERE id = ?"))?;
-    let row = |id| {
-        let (json, about): (String, _) = query.query_row([id], |row| row.try_into())?;
-        Ok((serde_json::from_str(&json).at("index.db")?, about))
-    };
-    ids.map(row).collect()
-}
-
 /// `condition` is SQL on the table `feedback`.
 pub fn runs(home: &Home, condition: &str, values: impl rusqlite::Params) -> Result<Vec<Run>> {
     let database = open(home)?;

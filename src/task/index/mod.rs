@@ -4,6 +4,7 @@
 
 mod fold;
 mod history;
+mod overview;
 
 use std::path::{Path, PathBuf};
 
@@ -20,7 +21,8 @@ use crate::home::Home;
 use crate::home::database::Database;
 use crate::journal::{Reader, Writer};
 use fold::open;
-pub use history::{Listed, Run, TrackRecord, listed, listing, noted_track_records, rows_of, runs, track_records};
+pub use history::{Listed, Run, TrackRecord, listed, listing, noted_track_records, runs, track_records};
+pub use overview::{Known, overview};
 
 /// The tasks that run or wait, in the words that let SQLite use its index of them.
 pub const OPEN: &str = "INDEXED BY open_tasks WHERE state IN ('running', 'waiting')";

@@ -1,0 +1,88 @@
+//! `eva diff` and `eva undo`.
+
+use crate::support::*;
+
+const LISTING: &str = "find . -path ./.git -prune -o -printf '%p %m %y %l\\n' | sort; find . -path ./.git -prune -o -type f -print0 | sort -z | xargs -0 sha256sum";
+
+impl World {
+    fn changed(&self) -> Vec<String> {
+        self.rows(&["diff", self.dir()])
+            .iter()
+            .map(|row| format!("{} {}", row["change"], row["path"]).replace('"', ""))
+            .collect()
+    }
+}
+
+#[test]
+fn undo_puts_back_every_kind_of_change_and_keeps_what_it_undid() {
+    for (world, setup) in World::at_each_level().zip(["git init -q", "true"]) {
+        world.sh(&format!("{setup}; mkdir -p gone/deep; seq 9 > a; printf 'x\\r\\n' > crlf; echo x > gone/deep/b; echo x > mode; echo x > was-file; ln -s a link; printf '\\0\\377' > 'bin ary'"));
+        let before = world.sh(LISTING);
+        world.shell("sed -i s/5/five/ a; echo y >> crlf; rm -r gone was-file; chmod +x mode; mkdir was-file new; echo made > new/c; touch was-file/d; ln -sf mode link; printf '\\0' >> bin*", &[]);
+        let expected = "changed a,changed bin ary,changed crlf,deleted gone/deep/b,changed link,changed mode,added new/c,deleted was-file,added was-file/d";
+        assert_eq!(world.changed().join(","), expected);
+        world.sh(&format!("{EVA} diff ../task a crlf gone new mode | git apply --reverse --check"));
+        assert_eq!(world.eva(&["undo", world.dir()]).code, 0);
+        assert_eq!((world.sh(LISTING), world.sh("cat ../home/undone/*/*/new/c")), (before, "made".into()));
+        assert_has(&world.eva(&["undo", world.dir()]).stderr, &["nothing to undo"]);
+    }
+}
+
+#[test]
+fn undo_refuses_a_file_that_has_changed_since_and_follows_no_link() {
+    let world = World::new();
+    world.sh("mkdir dir ../elsewhere; echo old | tee a b dir/c");
+    world.shell("echo task | tee a b dir/c", &[]);
+    world.sh("echo mine > a; mv dir/c ../elsewhere; rmdir dir; ln -s ../elsewhere dir");
+    let refused = world.eva(&["undo", world.dir()]);
+    assert_has(&refused.stderr, &["a has changed since", "dir/c has changed since"]);
+    assert_eq!((refused.code, world.sh("cat a b dir/c | xargs")), (1, "mine task task".into()));
+    assert_eq!(world.eva(&["undo", world.dir(), "b"]).code, 0);
+    assert_eq!(world.sh("cat a b dir/c | xargs"), "mine old task");
+}
+
+#[test]
+fn the_record_leaves_out_what_is_ignored_and_what_a_person_did_between_rounds() {
+    let world = World::new();
+    world.sh("printf 'build/\\r\\nsecret\\r\\n' > .gitignore; mkdir build; echo private > secret; echo x > kept");
+    let _model =
+        world.model([shell("touch build/out; echo kept > .gitignore"), say("ok"), shell("touch second"), say("ok")]);
+    world.run(&[]);
+    put(world.work.join("by-hand"), "");
+    put(world.task.join("reply.txt"), "More.");
+    world.run(&[]);
+    assert_eq!(world.changed(), ["changed .gitignore", "added second"]);
+    world.eva(&["undo", world.dir()]);
+    assert_eq!(world.sh("ls . build | xargs"), ".: build by-hand kept secret build: out");
+}
+
+#[test]
+fn past_the_limit_there_is_no_record_and_eva_says_so() {
+    let world = World::new();
+    world.config("record_limit = '1KB'");
+    put(world.work.join("large"), "x".repeat(2000));
+    assert_eq!(world.shell(&format!("rm large; {RAN}"), &[]), "ran-42\n");
+    assert_has(&read(world.task.join("output.txt")), &["no record", "record_limit"]);
+    for command in ["diff", "undo"] {
+        let finished = world.eva(&[command, world.dir()]);
+        assert!(finished.code == 1 && finished.stderr.contains("no record"));
+    }
+}
+
+#[test]
+fn a_killed_tasks_changes_show_and_are_undone_after_a_stop() {
+    let world = World::new();
+    put(world.work.join("a"), "old");
+    let _model = world.scripted(|request| match request.user().as_str() {
+        "child" => shell(&format!("echo new > a; {}", holding("lock"))),
+        _ => call("spawn", json!({"tasks": ["child"]})),
+    });
+    let running = world.start(&[]);
+    until(|| world.work.join("lock.held").exists());
+    assert_eq!((&*world.changed()[0], world.eva(&["undo", world.dir()]).code), ("changed a", 6));
+    drop(running);
+    until(|| !is_locked(world.work.join("lock")));
+    assert_has(&world.eva(&["undo", world.dir()]).stderr, &["interrupted", "eva stop"]);
+    assert_eq!((world.eva(&["stop", world.dir()]).code, world.eva(&["undo", world.dir()]).code), (0, 0));
+    assert_eq!(world.sh("ls; cat a"), "a\nold");
+}
