@@ -9,6 +9,7 @@ use super::keyboard::{self, Typed};
 use super::output::{self, BAD, FAINT, NOTABLE, paint, show};
 use crate::agent::{Agent, is_interruption};
 use crate::error::{Error, Result};
+use crate::gate::Usage;
 use crate::home::Home;
 use crate::model::catalog;
 use crate::store::Digest;
@@ -25,6 +26,8 @@ struct Conversation<'a> {
     home: &'a Rc<Home>,
     launch: Launch,
     last: Option<Report>,
+    /// What had been spent when the person last spoke.
+    spent: Usage,
 }
 
 /// `resume` is the task to pick up, or with none, the latest conversation in this folder.
@@ -35,7 +38,7 @@ pub async fn run(home: &Rc<Home>, resume: Option<Option<PathBuf>>, flags: TaskFl
             .hint("`eva run PROMPT` does"));
     }
     let here = format!("chat-{}-", Digest::of(launch.cwd.as_os_str().as_encoded_bytes()).short());
-    let mut conversation = Conversation { home, launch, last: None };
+    let mut conversation = Conversation { home, launch, last: None, spent: Usage::default() };
     match resume {
         Some(task) => conversation.pick_up(&task.map_or_else(|| latest(home, &here), Ok)?)?,
         None => conversation.begin(&here)?,
@@ -95,7 +98,10 @@ impl Conversation<'_> {
                     _ => continue,
                 },
             };
-            said.iter().try_for_each(|line| keyboard::remember(&history, &secrets.mask(line)))?;
+            if let Some(line) = &said {
+                keyboard::remember(&history, &secrets.mask(line))?;
+                self.spent = self.last.as_ref().map(|last| last.status.usage).unwrap_or_default();
+            }
             match self.round(said).await {
                 Ok(report) if report.status.error.as_deref().is_some_and(is_interruption) => return Ok(()),
                 Ok(report) => self.last = Some(report),
@@ -140,7 +146,7 @@ impl Conversation<'_> {
         agent.stream_to(Box::new(move |text| for_text.stream(text)));
         agent.run(agent.start()?, Default::default(), None).await?;
         let report = agent.task.state().report();
-        screen.conclude(&report, self.last.as_ref().map(|last| &last.status));
+        screen.conclude(&report, self.spent);
         crate::evolve::probation::review(self.home, &agent.task).await.inspect(|notice| output::say(notice));
         Ok(report)
     }
@@ -174,7 +180,7 @@ impl Screen {
         show(paint(style, lines.trim_end()) + "\n");
     }
 
-    fn conclude(&self, Report { status, result, .. }: &Report, before: Option<&Status>) {
+    fn conclude(&self, Report { status, result, .. }: &Report, before: Usage) {
         let streamed = self.end_line();
         let ending = match (status.state, status.error.as_deref().unwrap_or_default()) {
             _ if status.approval.is_some() => return,
@@ -186,7 +192,7 @@ impl Screen {
             (Phase::Stopped, _) => Some(paint(NOTABLE, "\nstopped")),
             (state, error) => Some(paint(BAD, &format!("{state}: {error}"))),
         };
-        let spent = status.usage.beyond(before.map(|before| before.usage).unwrap_or_default());
+        let spent = status.usage.beyond(before);
         let cost = if status.usage.usd > 0.0 {
             format!(", ${:.4} (${:.4} in all)", spent.usd, status.usage.usd)
         } else {

@@ -77,6 +77,7 @@ pub fn gist(event: &Event) -> String {
             format!("under the policy {}", policies.join(" and "))
         }
         Event::ModelRequested { model, .. } => model.clone(),
+        Event::SandboxStarted { level } => format!("{level:?}").to_lowercase(),
         Event::ModelReplied { reply, usage, .. } => {
             format!("{} tokens in, {} out, ${:.4}  {}", usage.input_tokens, usage.output_tokens, usage.usd, reply.text)
         }

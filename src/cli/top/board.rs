@@ -22,6 +22,9 @@ pub struct Line {
     pub kind: &'static str,
     pub id: String,
     pub depth: usize,
+    /// The lines of the tree before its name.
+    #[serde(skip)]
+    pub twigs: String,
     pub name: String,
     pub state: String,
     pub steps: u64,
@@ -86,7 +89,7 @@ impl Board {
                 ..Line::default()
             });
         beneath.entry(None).or_default().extend(requests.chain(triggers));
-        self.lines = branches(None, 0, &mut beneath).into_iter().flat_map(|(_, lines)| lines).collect();
+        self.lines = branches(None, &mut beneath).into_iter().flat_map(|(_, lines)| lines).collect();
         Ok(())
     }
 
@@ -114,6 +117,7 @@ impl Board {
             approval: asked.map(|asked| asked.id.clone()),
             dir: Some(known.row.dir.clone()),
             depth: 0,
+            twigs: String::new(),
             id,
             steps,
         }
@@ -177,7 +181,7 @@ impl Followed {
 }
 
 /// A task's own figures have its children that have ended, and gain those that run. A trigger's gain all.
-fn branches(above: Option<String>, depth: usize, beneath: &mut BTreeMap<Option<String>, Vec<Line>>) -> Vec<Branch> {
+fn branches(above: Option<String>, beneath: &mut BTreeMap<Option<String>, Vec<Line>>) -> Vec<Branch> {
     let lines = beneath.remove(&above).unwrap_or_default();
     let branch = |mut line: Line| {
         let urgency = match &*line.state {
@@ -185,14 +189,20 @@ fn branches(above: Option<String>, depth: usize, beneath: &mut BTreeMap<Option<S
             state => u8::from(state == "running"),
         };
         let (mut key, mut lower) = ((urgency, line.time.clone()), Vec::new());
-        for (their_key, theirs) in branches(Some(line.id.clone()), depth + 1, beneath) {
+        let mut inner = branches(Some(line.id.clone()), beneath).into_iter();
+        while let Some((their_key, mut theirs)) = inner.next() {
             if line.kind == "trigger" || theirs[0].state == "running" {
                 (line.tokens, line.usd) = (line.tokens + theirs[0].tokens, line.usd + theirs[0].usd);
             }
             key = key.max(their_key);
+            let [first, further] = if inner.len() == 0 { ["└ ", "  "] } else { ["├ ", "│ "] };
+            for (at, line) in theirs.iter_mut().enumerate() {
+                line.depth += 1;
+                line.twigs.insert_str(0, if at == 0 { first } else { further });
+            }
             lower.extend(theirs);
         }
-        (key, [Line { depth, ..line }].into_iter().chain(lower).collect())
+        (key, [line].into_iter().chain(lower).collect())
     };
     let mut all: Vec<Branch> = lines.into_iter().map(branch).collect();
     all.sort_by(|a, b| b.0.cmp(&a.0));

@@ -43,9 +43,8 @@ pub fn columns(line: &Line) -> [String; 7] {
         some @ ..10_000_000 => format!("{}k", some / 1000),
         many => format!("{}M", many / 1_000_000),
     };
-    let twig = line.depth.checked_sub(1).map_or(String::new(), |above| "  ".repeat(above) + "└ ");
     [
-        twig + &plain(&line.name),
+        line.twigs.clone() + &plain(&line.name),
         line.state.clone(),
         figure(line.steps > 0, line.steps.to_string()),
         figure(line.tokens > 0, tokens),
@@ -94,7 +93,8 @@ pub fn draw(frame: &mut Frame, top: &mut Top) {
             .into_iter()
             .chain([11, 5, 6, 7, 3].map(Constraint::Length))
             .chain([Constraint::Fill(1)]);
-        let table = Table::new(rows, widths).header(heading).row_highlight_style(Style::new().reversed());
+        let table =
+            Table::new(rows, widths).header(heading).column_spacing(2).row_highlight_style(Style::new().reversed());
         frame.render_stateful_widget(table, list, &mut top.table);
         let (title, text) = top.details();
         let lines: Vec<_> = text.lines().map(|line| Text::from(printable(line).replace('\t', "    "))).collect();
