@@ -62,11 +62,11 @@ function run(task: Task): string
 		local note = if #groups > 1 then PART elseif stage > 1 then COMBINE else ""
 		for index, names in groups do
 			local name = if #groups > 1 then `reduce-{stage}-{index}` else "reduce"
-			table.insert(steps, { name = name, input = `{job.reduce}{note}`, after = names } :: Spec)
+			table.insert(steps, { name = name, input = `{job.reduce}{note}`, after = names, on = "local" } :: Spec)
 		end
 		children, stage = runAll(steps, "steps of the reduce"), stage + 1
 		if #groups == 1 then
-			return eva.spawn({ { name = "reduce" } })[1].result or ""
+			return eva.spawn({ { name = "reduce", on = "local" } })[1].result or ""
 		end
 	end
 end

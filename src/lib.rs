@@ -17,6 +17,8 @@ pub mod adapter;
 pub mod script;
 pub mod tools;
 
+pub mod cluster;
+
 pub mod memory;
 
 pub mod convert;

@@ -24,6 +24,7 @@ use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::model::catalog;
 use crate::task::event::{Halt, Wait};
+use crate::task::launcher::On;
 use crate::task::mail::Replies;
 use crate::task::settings::Launch;
 use crate::task::status::Phase;
@@ -32,7 +33,7 @@ use request::Models;
 pub use request::UNAVAILABLE;
 use verify::Checks;
 pub use verify::compile_schema;
-pub use watch::is_interruption;
+
 use watch::{ParentLines, Watcher};
 
 pub struct Agent {
@@ -83,6 +84,9 @@ impl Agent {
         let stored = done && mail::reply_arrival(&prepared.dir, &home, &origin.id) == mail::Arrival::None;
         if !stopping && ((origin.script.is_none() && !stored) || launch.model.is_some() || needs_model(&launch)) {
             models.current()?;
+        }
+        if prepared.settings.on == Some(On::Slurm) && !stopping && !done && home.stage.is_none() {
+            crate::cluster::check(&home)?;
         }
         let keys = key_variables(&prepared);
         Ok(Self {
@@ -152,6 +156,9 @@ impl Agent {
     async fn finish(&self, ending: Result<String, Halt>) -> Result<()> {
         let stopped = matches!(ending, Err(Halt::Stopped(_)));
         self.adapters.end().await.into_iter().try_for_each(|note| self.task.notice(note))?;
+        Box::pin(crate::cluster::recall(&self.task))
+            .await
+            .or_else(|error| self.task.notice(format!("jobs may go on until their lease ends: {error}")))?;
         self.task.finish(ending).await?;
         // A failure leaves them proposed, which is safe.
         let _ = crate::tools::memory::approve_if_verified(&self.task);

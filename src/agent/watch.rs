@@ -15,6 +15,7 @@ use crate::gate::Exceeded;
 use crate::task::bell::Bell;
 use crate::task::dir::STOP;
 use crate::task::event::{Halt, MessageKind};
+use crate::task::launch::{ORPHANED, TERMINATED};
 use crate::task::mail::Replies;
 use crate::task::{Task, mail};
 
@@ -24,14 +25,6 @@ pub const WRITERS_TIME: Duration = Duration::from_secs(10);
 pub const WRITER_POLL: Duration = Duration::from_millis(2);
 /// Fast steps share one write of the status.
 const STATUS_DELAY: Duration = Duration::from_millis(250);
-
-const TERMINATED: &str = "by SIGTERM";
-const ORPHANED: &str = "because its parent ended";
-
-/// Whether a task was stopped for this reason along with all else, as at a shutdown, and not by a wish to be rid of it.
-pub fn is_interruption(reason: &str) -> bool {
-    [TERMINATED, ORPHANED].contains(&reason)
-}
 
 pub struct Watcher(Mutex<Senses>);
 

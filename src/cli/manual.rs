@@ -16,6 +16,7 @@ eva run 'Fix the failing test' --done-when 'cargo test'
 tail -n 200 app.log | eva run 'What went wrong?' --policy read-only
 ls docs/*.md | eva map --input 'Proofread {}' --reduce 'List the three worst problems'
 eva map --input 'Label this: {}' --schema label.json --out runs/labels --json first second
+eva map --input 'Build and test {}' --on slurm --out runs/builds < packages.txt
 eva reflect drop-folder.luau --dry-run
 eva reflect --background
 eva emit /deploy/done '{\"app\": \"shop\"}'
@@ -101,7 +102,7 @@ mod tests {
         for line in EXAMPLES.lines() {
             let words = shlex::split(&line[line.find("eva ").unwrap()..]).unwrap();
             command()
-                .try_get_matches_from(words.iter().take_while(|word| !["|", ">"].contains(&word.as_str())))
+                .try_get_matches_from(words.iter().take_while(|word| !["|", ">", "<"].contains(&word.as_str())))
                 .unwrap();
         }
         for command in command().get_subcommands() {

@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::task::Progress;
 use crate::task::event::Event;
 use crate::task::launch::Report;
+use crate::task::launcher::On;
 use crate::task::settings::Launch;
 use crate::task::state::State;
 use crate::task::status::Phase;
@@ -36,6 +37,9 @@ pub struct Arguments {
     /// Most items at work at once [default: max_agents in the config]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZeroU64>,
+    /// Where the items run; a reduce always runs here
+    #[arg(long, value_name = "local|slurm", value_parser = |word: &str| serde_json::from_value::<On>(json!(word)), conflicts_with = "jobs")]
+    on: Option<On>,
     /// The items [default: the lines of standard input]
     #[arg(value_name = "ITEM")]
     items: Vec<String>,
@@ -43,7 +47,7 @@ pub struct Arguments {
     flags: TaskFlags,
 }
 
-pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, mut items, flags }: Arguments) -> Result<u8> {
+pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, on, mut items, flags }: Arguments) -> Result<u8> {
     if items.is_empty() {
         if io::stdin().is_terminal() {
             return Err(
@@ -60,7 +64,8 @@ pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, mut items,
     let (count, reduces) = (items.len() as u64, reduce.is_some());
     let (each, digest) = for_each_item(&mut launch)?;
     let input = Some(json!(Job { input, items, reduce, each, digest }).to_string());
-    let launch = Launch { input, agent: Some(map::AGENT.into()), scale: count, jobs: jobs.map(Into::into), ..launch };
+    let launch =
+        Launch { input, agent: Some(map::AGENT.into()), scale: count, jobs: jobs.map(Into::into), on, ..launch };
 
     let (background, bar) = (launch.background, ProgressBar::new(count));
     let report = run::start(place, launch, flags.wait, progress(bar.clone())).await;

@@ -37,12 +37,25 @@ impl Effect for Internal {
 /// An event in the home's journal.
 pub struct Emit;
 
-impl Effect for Emit {}
+impl Effect for Emit {
+    fn check(self, gate: &Gate) -> Result<Self, Refusal> {
+        outlives_task(gate).map(|()| self)
+    }
+}
 
 /// A fact or a note that outlives the task.
 pub struct Remember;
 
-impl Effect for Remember {}
+impl Effect for Remember {
+    fn check(self, gate: &Gate) -> Result<Self, Refusal> {
+        outlives_task(gate).map(|()| self)
+    }
+}
+
+fn outlives_task(gate: &Gate) -> Result<(), Refusal> {
+    let reason = "on a cluster's node, no memory or event outlives the task. Put it in your answer.";
+    if gate.home.outpost.is_some() { Err(Refusal::Denied(reason.into())) } else { Ok(()) }
+}
 
 /// A call of an adapter's capability, or the start of its server so as to describe it.
 pub struct Use {

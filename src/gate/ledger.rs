@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allowance, Budget, Exceeded, Usage};
+use super::{Allowance, Budget, Dollars, Exceeded, Usage};
 use crate::error::{At, Result};
 use crate::home::Home;
 use crate::home::config::Price;
@@ -49,6 +49,22 @@ struct Account {
 pub struct Ledger {
     folder: PathBuf,
     pub accounts: Vec<String>,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Amount {
+    pub usage: Usage,
+    pub tasks: u64,
+}
+
+impl Amount {
+    pub fn of(share: Budget, times: usize) -> Self {
+        let [input_tokens, tasks] = [share.tokens, share.children].map(|each| each.unwrap_or(0) * times as u64);
+        Self {
+            usage: Usage { input_tokens, usd: share.usd.map_or(0.0, |each| each.0 * times as f64), ..Usage::default() },
+            tasks,
+        }
+    }
 }
 
 pub(super) struct Reservation {
@@ -180,6 +196,30 @@ impl Ledger {
                 .find_map(|account| account.limits.children.filter(|most| account.children + more > *most));
             accounts.iter_mut().filter(|_| count && passed.is_none()).for_each(|account| account.children += more);
             passed.map_or(Ok(()), Err)
+        })
+    }
+
+    /// What each of `parts` would get of the tokens, dollars and tasks that are left.
+    pub fn share(&self, parts: u64) -> Result<Budget> {
+        let share = |account: &Account| Budget {
+            tokens: account.limits.tokens.map(|most| most.saturating_sub(account.tokens + account.held_tokens) / parts),
+            usd: account
+                .limits
+                .usd
+                .map(|most| Dollars((most.0 - account.usd - account.held_usd).max(0.0) / parts as f64)),
+            children: account.limits.children.map(|most| most.saturating_sub(account.children) / parts),
+            ..Budget::default()
+        };
+        self.update(|accounts| accounts.iter().map(share).fold(Budget::default(), Budget::min))
+    }
+
+    /// Books what is spent, or may be, where this ledger cannot see it, in place of what was booked for that before.
+    pub fn rebook(&self, taken_back: Amount, added: Amount) -> Result<()> {
+        self.update(|accounts| {
+            for account in accounts {
+                account.book(taken_back.usage, added.usage);
+                account.children = (account.children + added.tasks).saturating_sub(taken_back.tasks);
+            }
         })
     }
 

@@ -27,7 +27,7 @@ use crate::sandbox::{Access, Plan, View};
 pub use budget::{Allowance, Budget, Dollars, Exceeded, Usage};
 pub use chain::{Chain, Grant, Verdict, is_standard};
 pub use effects::{Effect, Emit, Internal, Reach, ReadFile, Remember, Run, Spawn, Use, WriteFile};
-pub use ledger::Ledger;
+pub use ledger::{Amount, Ledger};
 pub use policy::{ChangeKind, Files, Network, Policy};
 pub use proxy::Destination;
 pub use reach::{Place, level, view_from};

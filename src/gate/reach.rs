@@ -247,7 +247,8 @@ fn close_evas_own(view: &mut View, chain: &Chain, place: &Place, home: &Home) {
         }
     };
     let (around, others): (Vec<_>, Vec<_>) = place.task_dirs.iter().partition(|dir| place.workspace.starts_with(dir));
-    view.cap(&home.path, Access::None);
+    let homes = || [&home.path].into_iter().chain(home.outpost.as_ref().map(|outpost| &outpost.origin));
+    homes().for_each(|home| view.cap(home, Access::None));
     of_home(chain, place, home)
         .iter()
         .filter(|path| path.exists() && !path.is_symlink())
@@ -255,7 +256,7 @@ fn close_evas_own(view: &mut View, chain: &Chain, place: &Place, home: &Home) {
     around.into_iter().for_each(|dir| read_only(view, dir));
     workspace
         .iter()
-        .filter(|(path, _)| !path.starts_with(&home.path) || place.workspace.starts_with(&home.path))
+        .filter(|(path, _)| homes().all(|home| !path.starts_with(home) || place.workspace.starts_with(home)))
         .for_each(|(path, access)| view.set(path, *access));
     others.into_iter().for_each(|dir| read_only(view, dir));
     // Through a file tool, /proc would show eva's own memory and keys. Commands get a /proc from the sandbox.

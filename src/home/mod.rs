@@ -6,6 +6,7 @@ pub mod database;
 mod env;
 pub mod format;
 pub mod generation;
+pub mod outpost;
 pub mod secrets;
 pub mod stage;
 
@@ -28,6 +29,8 @@ pub struct Home {
     pub format: u32,
     /// Only in a scenario.
     pub stage: Option<stage::Stage>,
+    /// Only on a node of a cluster.
+    pub outpost: Option<outpost::Outpost>,
 }
 
 impl Home {
@@ -43,8 +46,8 @@ impl Home {
         let (path, user) = (absolute(path).input_at(path)?, absolute(user).input_at(user)?);
         let stored = format::read(&path)?;
         let (env, config) = (Env::load(&path.join("env"))?, Config::load(&path.join("config.toml"))?);
-        let home =
-            Self { user, path, env, config, format: stored.unwrap_or(format::FORMAT), stage: stage::Stage::current()? };
+        let (stage, outpost) = (stage::Stage::current()?, outpost::Outpost::read(&path)?);
+        let home = Self { user, path, env, config, format: stored.unwrap_or(format::FORMAT), stage, outpost };
         home.folder("journal")?;
         stored.is_none().then(|| format::write(&home.path, home.format)).transpose()?;
         Ok(home)
@@ -52,7 +55,15 @@ impl Home {
 
     /// Only its paths, without reading or making anything.
     pub fn bare(path: PathBuf, user: PathBuf) -> Self {
-        Self { path, user, env: Env::of_process(), config: Config::default(), format: format::FORMAT, stage: None }
+        Self {
+            path,
+            user,
+            env: Env::of_process(),
+            config: Config::default(),
+            format: format::FORMAT,
+            stage: None,
+            outpost: None,
+        }
     }
 
     /// A private folder in the home, made if it is missing.

@@ -7,6 +7,7 @@
 
 pub mod audit;
 mod reader;
+pub mod relay;
 mod writer;
 
 use sha2::{Digest, Sha256};

@@ -97,6 +97,20 @@ impl Writer {
         Ok(())
     }
 
+    /// Appends a whole line of another copy of this journal, if it is the one that follows.
+    pub fn adopt(&mut self, line: &str) -> Result<()> {
+        let follows = unseal(line.as_bytes()).filter(|(members, hash)| link(&self.end.hash, members) == *hash);
+        let (members, _) = follows.ok_or("was sent a record that does not follow its last").at(&self.path)?;
+        self.append(format!("{}}}", &line[..members.len()]))
+    }
+
+    /// Its lines from this place on.
+    pub fn text_from(&self, offset: u64) -> Result<String> {
+        let mut bytes = vec![0; (self.end.offset - offset) as usize];
+        self.file.read_exact_at(&mut bytes, offset).at(&self.path)?;
+        String::from_utf8(bytes).at(&self.path)
+    }
+
     pub fn is_fresh(&self) -> bool {
         self.fresh
     }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::conversation::Call;
 use super::event::{Ended, Event, MessageKind, Purpose, Record, Rewrite, Wait};
+use super::jobs::Batch;
 use crate::error::Result;
 use crate::journal::Reader;
 use crate::text::{one_line, printable};
@@ -42,6 +43,11 @@ pub fn lines(event: &Event, verbose: bool) -> Option<String> {
         Event::ChildRefused { dir, error } => {
             format!("  {} did not start: {}", dir.file_name()?.display(), one_line(error, BRIEF))
         }
+        Event::JobsSubmitted(Batch { name, jobs, .. }) => format!(
+            "  {} tasks go to Slurm, in {} jobs named eva-{name}",
+            jobs.iter().map(Vec::len).sum::<usize>(),
+            jobs.len()
+        ),
         Event::Remembered { id, proposed: true } => format!("  proposed; `eva approve {id}` makes it a fact"),
         Event::CheckRequested { command } => format!("- check: {}", one_line(command, BRIEF)),
         Event::Verified { passed: true, evidence } if !evidence.is_empty() => "  the checks passed".into(),

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::conversation::{Call, Image, Reply};
+use super::jobs::{Batch, JobId};
 use super::settings::{Origin, Settings};
 use super::status::Status;
 use crate::gate::{Destination, Exceeded, Grant, Usage};
@@ -80,6 +81,12 @@ pub enum Event {
     #[serde(rename = "/child/reported")]
     ChildReported { dir: PathBuf },
 
+    /// Children go to a cluster. If a job was not queued after all, it is closed like a lost one.
+    #[serde(rename = "/child/submitted")]
+    JobsSubmitted(Batch),
+    /// Nothing more can come of it.
+    #[serde(rename = "/child/job_closed")]
+    JobClosed(JobId),
     #[serde(rename = "/approval/requested")]
     ApprovalRequested { id: String, subject: Subject },
     #[serde(rename = "/approval/decided")]

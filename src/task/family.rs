@@ -20,6 +20,8 @@ use crate::home::Home;
 #[derive(Default)]
 pub struct Family {
     running: RefCell<BTreeMap<PathBuf, Running>>,
+    /// The instructions of this run, for children that are elsewhere.
+    told: RefCell<Vec<(String, String)>>,
 }
 
 struct Running {
@@ -119,7 +121,7 @@ impl Task {
         Ok(child)
     }
 
-    fn as_parent(&self) -> Result<Parent> {
+    pub fn as_parent(&self) -> Result<Parent> {
         let (origin, place) = (&self.origin, place(&self.origin, &self.settings, Vec::new()));
         let mut readable = self.gate.view()?;
         origin
@@ -182,9 +184,9 @@ impl Task {
         let orphans: Vec<_> = self
             .state()
             .children
-            .values()
-            .filter(|child| child.phase == Phase::Interrupted)
-            .map(|child| child.id.clone())
+            .iter()
+            .filter(|(dir, child)| child.phase == Phase::Interrupted && !self.state().jobs.placed.contains_key(*dir))
+            .map(|(_, child)| child.id.clone())
             .collect();
         for state in orphans.iter().filter_map(|id| State::load(&self.home.task_journal(id)).ok()) {
             let Report { dir, status, .. } = as_ended(state.report(), None);
@@ -210,9 +212,15 @@ impl Task {
 
     /// Passes an instruction on to the running children.
     pub(super) fn tell_children(&self, text: &str) {
+        self.family.told.borrow_mut().push((crate::units::new_id(), self.secrets.mask(text).into()));
         for messages in self.family.running.borrow().values().filter_map(|running| running.messages.as_ref()) {
             let _ = messages.send(text.into());
         }
+    }
+
+    /// Each instruction that has been passed on, after an id.
+    pub fn told(&self) -> Vec<(String, String)> {
+        self.family.told.borrow().clone()
     }
 
     /// Returns once no child is running. With `stop`, they are stopped first.

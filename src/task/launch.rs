@@ -21,6 +21,14 @@ use crate::units::Span;
 /// In place of a message: the end of the input will mean nothing.
 pub const LET_GO: Option<String> = None;
 
+pub const TERMINATED: &str = "by SIGTERM";
+pub const ORPHANED: &str = "because its parent ended";
+
+/// Whether a task was stopped for this reason along with all else, as at a shutdown, and not by a wish to be rid of it.
+pub fn is_interruption(reason: &str) -> bool {
+    [TERMINATED, ORPHANED].contains(&reason)
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Order {
     pub launch: Launch,
@@ -67,8 +75,13 @@ impl Input {
 
 impl Process {
     pub fn spawn() -> Result<Self> {
+        Self::spawn_in(None)
+    }
+
+    /// In another home than this process's.
+    pub fn spawn_in(home: Option<&std::path::Path>) -> Result<Self> {
         let mut command = tokio::process::Command::from(own_command().at("eva")?);
-        command.arg("__task").envs(std::env::vars_os()).current_dir("/");
+        command.arg("__task").envs(std::env::vars_os()).envs(home.map(|home| ("EVA_HOME", home))).current_dir("/");
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().at("eva")?;
         let output = BufReader::new(child.stdout.take().ok_or("no pipe").at("eva")?).lines();
         Ok(Self { input: Input(child.stdin.take()), output, child })

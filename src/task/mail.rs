@@ -172,7 +172,7 @@ fn mailbox(id: &str) -> PathBuf {
     ["mail", id].iter().collect()
 }
 
-fn letters(home: &Home, id: &str) -> Vec<PathBuf> {
+pub fn letters(home: &Home, id: &str) -> Vec<PathBuf> {
     let entries = home.path.join(mailbox(id)).read_dir().into_iter().flatten().flatten();
     let mut letters: Vec<_> = entries.map(|entry| entry.path()).filter(|path| path.extension().is_none()).collect();
     letters.sort();

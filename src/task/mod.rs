@@ -10,8 +10,11 @@ pub mod event;
 pub mod family;
 pub mod feedback;
 pub mod index;
+pub mod jobs;
 pub mod launch;
+pub mod launcher;
 pub mod mail;
+pub mod mirror;
 mod prepare;
 mod publish;
 pub mod remote;
@@ -58,6 +61,8 @@ pub struct Task {
     share: share::Share,
     presence: RefCell<Option<changes::Presence>>,
     journal: RefCell<Writer>,
+    /// On a node: the way back to the parent, and how much of the journal has gone it.
+    mirrored: RefCell<Option<(crate::journal::relay::Relay, u64)>>,
     state: RefCell<State>,
     progress: Progress,
     /// While the budget's clock runs: since when, and what it showed then.
@@ -96,7 +101,7 @@ impl Task {
             Some(spec) => drop(dir.write(dir::SPEC, spec.as_bytes())?),
             None => {}
         }
-        let place = Place { on_its_own: !attached, ..place(origin, &settings, keys) };
+        let place = Place { on_its_own: !attached || home.outpost.is_some(), ..place(origin, &settings, keys) };
         let gate = Gate::new(home.clone(), place, chain, settings.budget(), ledger);
         let journal = Writer::open(&home.task_journal(&origin.id))?.into();
         let (state, created) = match start {
@@ -104,7 +109,7 @@ impl Task {
             Start::Again(state) => (*state, None),
         };
         gate.grant(&state.grants);
-        let (origin, hops, family, share, presence, clock, anchored, display) = Default::default();
+        let (origin, hops, family, share, presence, mirrored, clock, anchored, display) = Default::default();
         let (dir, state) = (dir.into(), state.into());
         let mut task = Self {
             home,
@@ -118,6 +123,7 @@ impl Task {
             share,
             presence,
             journal,
+            mirrored,
             state,
             progress,
             clock,
@@ -195,7 +201,7 @@ impl Task {
 
     /// Returns once all that was recorded would survive a loss of power, and would be found again.
     pub fn commit(&self) -> Result<()> {
-        self.journal.borrow_mut().sync()?;
+        self.sync_journal()?;
         if !self.anchored.replace(true) {
             self.dir.borrow().sync(dir::STATUS)?;
             self.announce(true)?.release_and_sync()?;
@@ -212,7 +218,12 @@ impl Task {
             }
             self.journal.borrow_mut().sync()?;
         }
-        Ok(())
+        self.mirror()
+    }
+
+    fn sync_journal(&self) -> Result<()> {
+        self.journal.borrow_mut().sync()?;
+        self.mirror()
     }
 
     /// Tells the home's journal of the task's state. Only a synced journal may be vouched for.
@@ -245,7 +256,7 @@ impl Task {
         self.release_slot();
         let lines = self.append(ending.map_or_else(Event::from, |result| Event::Done { result }), &|_, _| {})?;
         self.run_clock(false);
-        self.journal.borrow_mut().sync()?;
+        self.sync_journal()?;
         self.publish_ending()?;
         // A caller that sees the marker finds the result and the status already there.
         lines.map_or(Ok(()), |lines| self.dir.borrow_mut().add_to_account(&lines))

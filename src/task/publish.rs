@@ -43,7 +43,7 @@ impl Task {
         let last = self.state().settings.clone();
         if *last != (Settings { verbose: last.verbose, ..self.settings.clone() }) {
             self.record(Event::Configured(self.settings.clone().into()))?;
-            self.journal.borrow_mut().sync()?;
+            self.sync_journal()?;
         }
         let (state, dir) = (self.state(), self.dir.borrow());
         let result_holds = state.result.as_ref().is_none_or(|result| dir.holds(dir::RESULT, result.as_bytes()));
@@ -52,7 +52,7 @@ impl Task {
             || dir.account_ends_with(account::ROUND_END);
         drop(dir);
         if !(result_holds && status_holds) {
-            self.journal.borrow_mut().sync()?;
+            self.sync_journal()?;
             self.publish_ending()?;
         }
         if marked { Ok(()) } else { self.rebuild_account() }

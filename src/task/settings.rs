@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::launcher::On;
 use super::spec::Spec;
 use crate::error::{Error, Result};
 use crate::gate::{Budget, Chain, Policy};
@@ -53,6 +54,8 @@ pub struct Launch {
     pub generation: Option<String>,
     /// Whether a person reads along, and answers.
     pub attended: bool,
+    /// Where its children run, unless they say otherwise.
+    pub on: Option<On>,
 }
 
 /// What a running parent hands to a child.
@@ -188,6 +191,8 @@ pub struct Settings {
     pub background: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub attended: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on: Option<On>,
 }
 
 impl Settings {
@@ -263,6 +268,7 @@ impl Settings {
             .filter(|_| launch.agent.is_some())
             .map(|script| script.name.clone())
             .or(settings.agent_flag);
+        settings.on = launch.on.or(settings.on);
         settings.attended |= launch.attended && launch.parent.is_none();
         Ok(Self { spec, pool: launch.pool.clone(), verbose: launch.verbose, background: launch.background, ..settings })
     }

@@ -93,6 +93,7 @@ pub struct State {
 
     pub children: BTreeMap<PathBuf, ChildState>,
     children_usage: Usage,
+    pub jobs: super::jobs::Jobs,
     /// The `spawn` calls that have finished, and the children of the open one.
     pub spawns: u64,
     spawned: Vec<PathBuf>,
@@ -290,10 +291,14 @@ impl State {
                 let Status { id, state: phase, usage, error, question, approval, .. } = *status;
                 let recent = self.children.get(&dir).is_some_and(|child| child.recent);
                 let child = ChildState { id, phase, usage, detail: error.or(question), approval, heard: false, recent };
-                let counted = self.children.insert(dir, child).unwrap_or_default().usage;
+                let counted = self.children.insert(dir.clone(), child).unwrap_or_default().usage;
+                self.jobs.end_child(&dir, usage.beyond(counted));
                 self.children_usage += usage.beyond(counted);
             }
+            Event::JobsSubmitted(batch) => self.jobs.submit(&self.origin, batch),
+            Event::JobClosed(id) => self.jobs.close(&id),
             Event::ChildRefused { dir, error } => {
+                self.jobs.end_child(&dir, Usage::default());
                 self.spawned.push(dir.clone());
                 let child = self.children.entry(dir).or_default();
                 if child.phase != Phase::Done {

@@ -43,7 +43,7 @@ pub fn offered(task: &Task) -> Vec<ToolSpec> {
         edit::spec(),
         fetch::spec(),
         ask::spec(),
-        spawn::spec(),
+        spawn::spec(&task.home),
         memory::spec(),
         capability::spec(),
     ];

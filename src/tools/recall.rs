@@ -99,6 +99,9 @@ impl<'a> Recall<'a> {
     }
 
     pub fn pinned(&self) -> Result<Vec<Line>> {
+        if let Some(outpost) = &self.task.home.outpost {
+            return Ok(outpost.pinned.iter().cloned().map(|(cites, text)| Line { cites, text }).collect());
+        }
         let pinned = self.store()?.map(|facts| facts.on(&self.shared_shelves(), true)).transpose()?.unwrap_or_default();
         Ok(pinned
             .into_iter()

@@ -8,22 +8,30 @@ use futures_util::stream::FuturesUnordered;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::recall::Recall;
 use super::{Caller, Invocation, ToolError, ToolResult, failed_on, parameters};
+use crate::cluster::{self, Cluster};
 use crate::error::Error;
 use crate::gate::{Permit, Spawn};
+use crate::home::Home;
+use crate::memory::search::Effort;
 use crate::model::ToolSpec;
 use crate::task::event::{Halt, Wait};
 use crate::task::family::answer_of;
+use crate::task::launcher::{Launcher, Local, On};
 use crate::task::settings::Launch;
 use crate::task::spec::{Spec, one_or_more};
 use crate::task::status::Phase;
 use crate::task::{Task, dir};
 use crate::text;
 
-pub fn spec() -> ToolSpec {
+pub fn spec(home: &Home) -> ToolSpec {
     let text = json!({"type": "string"});
     let list = json!({"type": "array", "items": text});
-    let task = json!({"type": "object", "properties": {"input": text, "name": text, "after": list, "done_when": list, "policy": text, "reply": text}});
+    let mut task = json!({"type": "object", "properties": {"input": text, "name": text, "after": list, "done_when": list, "policy": text, "reply": text}});
+    if home.config.slurm.spawn && home.outpost.is_none() {
+        task["properties"]["on"] = json!({"enum": ["local", "slurm"], "description": "slurm queues it on the cluster: slow to start, for heavy commands"});
+    }
     ToolSpec {
         name: "spawn",
         description: "Run subagents in parallel in this workspace and wait for their answers. Each sees only its input, plus the answers of the names in after. done_when: commands that must pass. policy: read-only or no-tools. Reuse a name with reply to continue one. To work meanwhile, use shell: eva run --background TEXT, then eva wait ID.",
@@ -46,6 +54,7 @@ struct Job {
     name: Option<String>,
     input: Option<String>,
     reply: Option<String>,
+    on: Option<On>,
     #[serde(default, deserialize_with = "one_or_more")]
     after: Vec<String>,
     #[serde(flatten)]
@@ -80,8 +89,12 @@ struct Plan {
 pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
     let (Arguments { tasks, brief }, task) = (invocation.arguments()?, invocation.task);
     let plan = Plan::new(task, tasks).map_err(failed_on("nothing was started"))?;
-    let new =
-        plan.jobs.iter().filter(|(name, _)| !task.state().children.contains_key(&task.origin.child_dir(name))).count();
+    let is_new =
+        |dir: PathBuf| !task.state().children.contains_key(&dir) && !task.state().jobs.placed.contains_key(&dir);
+    let new = plan.jobs.iter().filter(|(name, _)| is_new(task.origin.child_dir(name))).count();
+    if plan.leaves_machine() {
+        may_use_cluster(task)?;
+    }
     task.prepare_for_children().await?;
     let permit = invocation.admit(|| Spawn { more: new as u64, deep_enough: !task.may_have_children() })?;
     let outcomes = plan.carry_out(task, &permit, brief && invocation.caller == Caller::Script).await?;
@@ -100,7 +113,22 @@ pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
     Ok(outcomes.iter().map(describe).collect::<Vec<_>>().join("\n\n").into())
 }
 
+/// A root's `--on` has the command line's authority.
+fn may_use_cluster(task: &Task) -> Result<(), ToolError> {
+    let is_ordered = task.settings.on == Some(On::Slurm) && task.origin.lineage.ancestors.is_empty();
+    let reason = match task.home.outpost {
+        Some(_) => "this task is on a cluster's node already",
+        None if is_ordered || task.home.config.slurm.spawn => return Ok(()),
+        None => "agents may send tasks to Slurm only with `[slurm] spawn = true` in config.toml",
+    };
+    Err(ToolError::Denied(format!("{reason}. Leave `on` out to run them here.")))
+}
+
 impl Plan {
+    fn leaves_machine(&self) -> bool {
+        self.jobs.iter().any(|(_, job)| job.on == Some(On::Slurm))
+    }
+
     fn new(task: &Task, tasks: Vec<Value>) -> Result<Self, String> {
         let (mut jobs, mut places) = (Vec::new(), BTreeMap::new());
         let is_child = |name: &str| task.state().children.contains_key(&task.origin.child_dir(name));
@@ -109,6 +137,8 @@ impl Plan {
             let fault = |error| format!("task {}: {error}", at + 1);
             let mut job: Job = serde_path_to_error::deserialize(given).map_err(|error| fault(error.to_string()))?;
             job.reply.take_if(|reply| reply.trim().is_empty());
+            // A scenario has no cluster, and its children go the same way here.
+            job.on = job.on.or(task.settings.on).filter(|_| task.home.stage.is_none());
             Spec::check(&mut job.spec).map_err(fault)?;
             // The number is the same when the call is made again after a crash.
             let name = job.name.take().unwrap_or_else(|| format!("{}.{}", task.state().spawns + 1, at + 1));
@@ -160,20 +190,46 @@ impl Plan {
     }
 
     async fn carry_out(&self, task: &Task, permit: &Permit<Spawn>, brief: bool) -> Result<Vec<Outcome>, ToolError> {
-        let _waiting = task.waiting();
-        let most = task.settings.jobs.unwrap_or(u64::MAX).min(task.max_agents()) as usize;
+        let (_waiting, local) = (task.waiting(), Local::new(task, permit));
+        if !self.leaves_machine() {
+            Box::pin(cluster::recall(task)).await?;
+            return Ok(self.run_all(task, (&local, None), brief).await);
+        }
+        let pinned =
+            Recall::new(task, "", Effort::Quick).pinned()?.into_iter().map(|line| (line.cites, line.text)).collect();
+        let cluster = Box::pin(Cluster::open(task, &local, pinned)).await?;
+        let outcomes = tokio::select! {
+          biased;
+          outcomes = self.run_all(task, (&local, Some(&cluster)), brief) => outcomes,
+          Err(error) = Box::pin(cluster.serve()) => return Err(error.into()),
+        };
+        Ok(Box::pin(cluster.finish()).await.map(|()| outcomes)?)
+    }
+
+    async fn run_all(
+        &self,
+        task: &Task,
+        (local, cluster): (&Local<'_>, Option<&Cluster<'_>>),
+        brief: bool,
+    ) -> Vec<Outcome> {
+        let most = local.room().saturating_add(cluster.map_or(0, Launcher::room));
         let (mut ready, mut blockers, mut running) = (self.first(), self.blockers.clone(), FuturesUnordered::new());
-        let mut outcomes = vec![Outcome::default(); self.jobs.len()];
-        let mut undone = BTreeMap::<&str, String>::new();
-        loop {
+        let (mut outcomes, mut undone) = (vec![Outcome::default(); self.jobs.len()], BTreeMap::<&str, String>::new());
+        for ended in 0.. {
+            cluster.inspect(|cluster| cluster.unended.set(self.jobs.len() - ended));
             while let Some(at) = (running.len() < most).then(|| ready.pop_front()).flatten() {
                 let (name, job) = &self.jobs[at];
                 let missing = job.after.iter().find_map(|earlier| {
                     Some(format!("it comes after {earlier}, which is {}", undone.get(&**earlier)?))
                 });
-                running.push(async move { (at, run_job(task, permit, name, job, missing).await) });
+                running.push(async move {
+                    match cluster.filter(|_| job.on == Some(On::Slurm)) {
+                        Some(cluster) => (at, run_job(task, cluster, name, job, missing).await),
+                        None => (at, run_job(task, local, name, job, missing).await),
+                    }
+                });
             }
-            let Some((at, mut outcome)) = running.next().await else { return Ok(outcomes) };
+            let Some((at, mut outcome)) = running.next().await else { break };
             if outcome.state != "done" {
                 undone.insert(&self.jobs[at].0, outcome.state.clone());
             }
@@ -181,18 +237,19 @@ impl Plan {
             outcomes[at] = outcome;
             self.release(at, &mut blockers, &mut ready);
         }
+        outcomes
     }
 }
 
 /// `missing` says why the job must be skipped.
-async fn run_job(task: &Task, permit: &Permit<Spawn>, name: &str, job: &Job, missing: Option<String>) -> Outcome {
+async fn run_job(task: &Task, launcher: &impl Launcher, name: &str, job: &Job, missing: Option<String>) -> Outcome {
     let dir = task.origin.child_dir(name);
     let blank = Outcome { name: name.into(), dir: dir.clone(), ..Outcome::default() };
     let launch = match missing.map_or_else(|| launch_for(task, dir, job), Err) {
         Ok(launch) => launch,
         Err(reason) => return Outcome { state: "skipped".into(), error: Some(reason), ..blank },
     };
-    match async { task.start_child(permit, launch)?.ended(task).await }.await {
+    match launcher.run(launch).await {
         Ok(report) => {
             let (status, size) = (report.status, report.result.as_ref().map_or(0, String::len));
             Outcome {

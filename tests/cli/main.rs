@@ -9,6 +9,7 @@ mod budget;
 mod care;
 mod changes;
 mod children;
+mod cluster;
 mod context;
 mod crash;
 mod evolve;
