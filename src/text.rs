@@ -59,7 +59,9 @@ pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 
 /// Escapes the control characters with which text could drive a terminal or fake a line break.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let harmful = |c: char| (c.is_control() && c != '\n' && c != '\t') || matches!(c, '\u{2028}'..='\u{202e}');
+    let harmful = |c: char| {
+        (c.is_control() && c != '\n' && c != '\t') || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
     if !text.contains(harmful) {
         return text.into();
     }

@@ -27,10 +27,40 @@ pub fn outer_rules(root: &Path) -> Vec<PathBuf> {
     above.chain(folders.last().map(|top| top.join(RULE_FILES[0]))).collect()
 }
 
-fn rules_of(folder: &Path) -> Gitignore {
+/// What a folder says of the entries beneath it.
+pub struct Rules {
+    own: Gitignore,
+    /// A checkout starts here, so nothing above it counts.
+    is_top: bool,
+}
+
+fn read_rules(file: PathBuf) -> Option<Vec<u8>> {
     // Most folders have none, and that takes fewer calls to find out than to open one with care.
-    let files = RULE_FILES.iter().map(|name| folder.join(name)).filter(|file| file.symlink_metadata().is_ok());
-    rules_in(folder, files.filter_map(|file| text::read_bytes(open_file(&file).ok()?, text::SETTINGS_LIMIT).ok()))
+    text::read_bytes(file.symlink_metadata().and_then(|_| open_file(&file)).ok()?, text::SETTINGS_LIMIT).ok()
+}
+
+pub fn rules_of(folder: &Path) -> Rules {
+    rules_given(folder, read_rules(folder.join(IGNORE_FILE)))
+}
+
+/// As they would be with this in its own ignore file.
+pub fn rules_given(folder: &Path, own: Option<Vec<u8>>) -> Rules {
+    let is_top = folder.join(".git").symlink_metadata().is_ok();
+    let of_checkout = || {
+        [
+            ignore::gitignore::gitconfig_excludes_path().and_then(|file| file.canonicalize().ok()),
+            Some(folder.join(RULE_FILES[0])),
+        ]
+    };
+    let of_checkout = is_top.then(of_checkout).into_iter().flatten().flatten().filter_map(read_rules);
+    Rules { own: rules_in(folder, of_checkout.chain(own)), is_top }
+}
+
+/// `rules` are those of the folders above it, the nearest last.
+fn is_ignored(rules: &[Rules], path: &Path, is_dir: bool) -> bool {
+    let within = &rules[rules.iter().rposition(|rules| rules.is_top).unwrap_or(0)..];
+    let mut verdicts = within.iter().rev().map(|rules| rules.own.matched(path, is_dir));
+    verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
 }
 
 /// The rules that ignore files with these contents give in a folder.
@@ -44,17 +74,29 @@ pub fn rules_in(folder: &Path, files: impl IntoIterator<Item = Vec<u8>>) -> Giti
 
 /// The root and the entries beneath it that are `wanted` and not ignored, by the root's rules or those of a checkout around it.
 pub fn unignored(root: &Path, wanted: impl Fn(&DirEntry) -> bool) -> impl Iterator<Item = DirEntry> {
-    let outer = depth_in_checkout(root);
-    let mut rules: Vec<_> = root.ancestors().skip(1).take(outer).map(rules_of).collect();
-    rules.reverse();
+    unignored_by(root, wanted, rules_of)
+}
+
+pub fn unignored_by(
+    root: &Path,
+    wanted: impl Fn(&DirEntry) -> bool,
+    rules_of: impl Fn(&Path) -> Rules,
+) -> impl Iterator<Item = DirEntry> {
+    let mut rules = Vec::new();
+    for folder in root.ancestors().take(depth_in_checkout(root) + 1).collect::<Vec<_>>().into_iter().rev() {
+        // A folder that the checkout around it ignores is no part of that.
+        if is_ignored(&rules, folder, true) {
+            rules.clear();
+            break;
+        }
+        rules.extend((folder != root).then(|| rules_of(folder)));
+    }
+    let outer = rules.len();
     let walk = WalkDir::new(root).follow_root_links(false).into_iter().filter_entry(move |entry| {
         let is_dir = entry.file_type().is_dir();
         rules.truncate(outer + entry.depth());
-        let mut verdicts = rules.iter().rev().map(|rules| rules.matched(entry.path(), is_dir));
         let kept = entry.depth() == 0
-            || (entry.file_name() == IGNORE_FILE && wanted(entry))
-            || (wanted(entry)
-                && !verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore()));
+            || (wanted(entry) && (entry.file_name() == IGNORE_FILE || !is_ignored(&rules, entry.path(), is_dir)));
         rules.extend((kept && is_dir).then(|| rules_of(entry.path())));
         kept
     });

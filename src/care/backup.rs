@@ -24,8 +24,7 @@ use crate::text::optional;
 /// The archive's first entry.
 pub const LABEL: &str = "eva-backup.json";
 /// Keys, and what can be built again or means something only to running processes.
-pub(super) const LEFT_OUT: [&str; 8] =
-    ["env", "index", "search", "catalogues", "backups", "upgrade", "gc", "reflect.log"];
+const LEFT_OUT: &str = "catalogues backups reflect.log upgrade.json gc index.lock search.lock evolve.lock format.lock upgrade.lock cluster.lock";
 
 #[derive(Serialize, Deserialize)]
 pub struct Label {
@@ -35,14 +34,16 @@ pub struct Label {
     pub home: PathBuf,
 }
 
-pub(super) fn is_left_out(name: &Path) -> bool {
-    let name = name.to_string_lossy();
-    let is_or_starts =
-        |start: &&str| name.strip_prefix(start).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '~']));
-    LEFT_OUT.iter().any(is_or_starts)
-        || name.starts_with(".env")
-        || name.starts_with(".eva-")
-        || (name.ends_with(".lock") && !name.contains('/'))
+/// `env`, and the copies that people and editors make of it.
+pub(super) fn holds_keys(name: &str) -> bool {
+    name.trim_start_matches(['.', '#']).strip_prefix("env").is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
+}
+
+/// `inner` starts at the home.
+pub(super) fn is_left_out(inner: &Path) -> bool {
+    let name = inner.iter().next().unwrap_or_default().to_string_lossy();
+    let is_cache = ["index.db", "search.db", ".eva-"].iter().any(|start| name.starts_with(start));
+    is_cache || holds_keys(&name) || LEFT_OUT.split(' ').any(|own| own == name)
 }
 
 /// The file appears only once it is whole and has been read back. Gives the audit of what it has.
@@ -99,24 +100,38 @@ fn pack(home: &Home, to: &File) -> Result<()> {
     header.set_mode(0o600);
     archive.append_data(&mut header, LABEL, &label[..]).at(LABEL)?;
     let known: std::collections::HashSet<_> = lengths.keys().cloned().collect();
-    let is_wanted = |entry: &walkdir::DirEntry| {
-        let inner = entry.path().strip_prefix(&home.path).unwrap_or(entry.path());
+    let is_wanted = |entry: &walkdir::DirEntry, inner: &Path| {
         let claimed = || dir::claimed_id(&Folder::open(entry.path()).ok()?).filter(|id| crate::units::is_id(id));
         let is_later =
             || claimed().is_some_and(|id| !known.contains(&home.task_journal(&id)) && home.task_journal(&id).exists());
         let is_new_journal = matches!(inner.parent().and_then(Path::to_str), Some("journal" | "triggers"))
             && entry.file_type().is_file()
-            && !known.contains(entry.path());
-        !(is_left_out(inner)
-            || is_new_journal
-            || (inner.starts_with("tasks") && entry.file_type().is_dir() && is_later()))
+            && !known.contains(&home.path.join(inner));
+        !(is_new_journal || (inner.starts_with("tasks") && entry.file_type().is_dir() && is_later()))
     };
-    for entry in walkdir::WalkDir::new(&home.path).min_depth(1).into_iter().filter_entry(is_wanted) {
-        let path = match entry {
-            Err(error) if error.io_error().is_some_and(|cause| cause.kind() == io::ErrorKind::NotFound) => continue,
-            entry => entry.at(&home.path)?.into_path(),
-        };
-        add(&mut archive, home, &path, lengths.remove(&path)).at(&path)?;
+    for name in
+        entries(&home.path).filter_map(|path| path.file_name().map(PathBuf::from)).filter(|name| !is_left_out(name))
+    {
+        // A part that its owner keeps elsewhere is still the home's.
+        let top = home
+            .path
+            .join(&name)
+            .canonicalize()
+            .ok()
+            .filter(|real| !real.starts_with(&home.path))
+            .unwrap_or(home.path.join(&name));
+        let inner = |path: &Path| name.iter().chain(path.strip_prefix(&top).unwrap_or(path)).collect::<PathBuf>();
+        for entry in walkdir::WalkDir::new(&top)
+            .follow_root_links(false)
+            .into_iter()
+            .filter_entry(|entry| is_wanted(entry, &inner(entry.path())))
+        {
+            let path = match entry {
+                Err(error) if error.io_error().is_some_and(|cause| cause.kind() == io::ErrorKind::NotFound) => continue,
+                entry => entry.at(&home.path)?.into_path(),
+            };
+            add(&mut archive, home, [&path, &inner(&path)], lengths.remove(&home.path.join(inner(&path)))).at(&path)?;
+        }
     }
     archive.into_inner().and_then(GzEncoder::finish).and_then(|mut buffer| buffer.flush()).at("the backup")
 }
@@ -125,17 +140,25 @@ fn pack(home: &Home, to: &File) -> Result<()> {
 fn add(
     archive: &mut tar::Builder<impl Write>,
     home: &Home,
-    path: &Path,
+    [path, inner]: [&Path; 2],
     cut: Option<(u64, Option<File>)>,
 ) -> io::Result<()> {
     let Some(found) = optional(path.symlink_metadata())? else { return Ok(()) };
-    let (inner, mut header) = (path.strip_prefix(&home.path).unwrap_or(path), tar::Header::new_gnu());
+    let mut header = tar::Header::new_gnu();
     header.set_metadata(&found);
     if found.is_dir() {
         return archive.append_data(&mut header, inner, io::empty());
     } else if found.is_symlink() {
         let Some(target) = optional(path.read_link())? else { return Ok(()) };
-        return archive.append_link(&mut header, inner, portable(home, path, target));
+        return archive.append_link(
+            &mut header,
+            inner,
+            if path.starts_with(&home.path) {
+                portable(home, path, target)
+            } else {
+                without_dots(&path.with_file_name("").join(target))
+            },
+        );
     } else if !found.is_file() {
         return Ok(());
     }

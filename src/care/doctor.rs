@@ -74,10 +74,13 @@ pub async fn examine(home: &Rc<Home>, mut tell: impl FnMut(Finding)) {
             note("policy", Err(error), "mend the file");
         }
     }
-    for error in crate::memory::skills::all_in(&home.live(SKILLS)).into_iter().filter_map(|(_, skill)| skill.err()) {
+    for error in crate::memory::skills::all_in(&home.live(SKILLS))
+        .into_iter()
+        .filter_map(|(dir, skill)| skill.and(crate::memory::links::Links::of(&dir)).err())
+    {
         note("skill", Err(error), "mend the file");
     }
-    for name in manifest::names(home) {
+    for name in manifest::names_with(home, &home.live(crate::home::generation::CAPABILITIES)) {
         let answer =
             hands::use_once(home.clone(), home.user.clone(), &name, json!({"name": name, "check": true})).await;
         let cure =
@@ -130,6 +133,10 @@ async fn model(home: &Home, id: &str) -> Result<String> {
         let names = catalog::variables(home, id).join(", ");
         return Err(Error::fault(format!("{} refuses the key for {id} ({status})", model.server()))
             .hint(format!("check {names}")));
+    }
+    if !status.is_success() {
+        return Err(Error::fault(format!("{} answers {status} when asked for its models", model.server()))
+            .hint("check the address; all but Anthropic's end in /v1 or the like"));
     }
     let price = if model.price.is_some() { "" } else { "; it has no known price, so limits in dollars cannot hold it" };
     Ok(format!("{id}, and {} answers{price}", model.server()))

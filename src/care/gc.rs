@@ -22,7 +22,7 @@ use crate::task::index::{self, Listed};
 use crate::task::state::State;
 
 /// The folders with an entry for each task, named by its id.
-const BY_TASK: [&str; 5] = ["journal", "ledgers", "mail", changes::FOLDER, undo::KEPT];
+const BY_TASK: [&str; 6] = [changes::PRESENT, "journal", "ledgers", "mail", changes::FOLDER, undo::KEPT];
 /// So many trees are locked, recorded and removed together.
 const BATCH: usize = 200;
 
@@ -63,15 +63,12 @@ pub fn run(home: &Home, options: Options) -> Result<Swept> {
             sweep.remove(&path)?;
         }
     }
-    for path in entries(&home.path.join(changes::WORKSPACES))
-        .filter(|path| sweep.is_old(path) && !Writer::is_held(path))
-        .collect::<Vec<_>>()
-    {
+    for path in entries(&home.path.join(changes::WORKSPACES)).filter(|path| sweep.is_old(path)).collect::<Vec<_>>() {
         sweep.remove(&path)?;
     }
-    sweep.generations(&tasks)?;
+    sweep.generations(&tasks, &log)?;
     if store.claim() {
-        let needed = needed_copies(home, &log, &store)?;
+        let needed = needed_copies(home, &log, &store, &gone)?;
         store
             .files()
             .filter(|(digest, _)| !digest.is_some_and(|digest| needed.contains(&digest)))
@@ -155,7 +152,7 @@ impl Sweep<'_> {
     }
 
     /// Snapshots stay, so this removes only the folders that tasks read.
-    fn generations(&mut self, tasks: &[Listed]) -> Result<()> {
+    fn generations(&mut self, tasks: &[Listed], log: &Log) -> Result<()> {
         let (home, folders) = (self.home, entries(&self.home.path.join("generations")).collect::<Vec<_>>());
         if folders.is_empty() {
             return Ok(());
@@ -170,8 +167,28 @@ impl Sweep<'_> {
             .chain(open.map(|state| state.origin.lineage.generation.clone()))
             .chain([home.generation(), Some(CURRENT.into())]);
         let used: HashSet<_> = used.map(|name| home.generation_dir(name.as_deref().unwrap_or(FIRST))).collect();
-        let unused: Vec<_> =
-            folders.into_iter().filter(|folder| !used.contains(folder) && self.is_old(folder)).collect();
+        // An editor that stood in it when it was replaced has written what no snapshot has.
+        let is_edited = |folder: &PathBuf| {
+            let next = log
+                .snapshots
+                .iter()
+                .find(|next| folder.file_name().is_some_and(|name| next.id.as_str() > &*name.to_string_lossy()));
+            let replaced = next
+                .and_then(|next| humantime::parse_rfc3339(&next.time).ok())
+                .map(|time| time + Duration::from_millis(20));
+            let files = walkdir::WalkDir::new(folder)
+                .min_depth(2)
+                .into_iter()
+                .flatten()
+                .filter(|entry| entry.file_type().is_file());
+            files
+                .filter_map(|entry| entry.path().metadata().ok()?.modified().ok())
+                .any(|time| replaced.is_some_and(|replaced| time > replaced))
+        };
+        let unused: Vec<_> = folders
+            .into_iter()
+            .filter(|folder| !used.contains(folder) && self.is_old(folder) && !is_edited(folder))
+            .collect();
         unused.iter().try_for_each(|folder| self.remove(folder))
     }
 }
@@ -194,7 +211,7 @@ fn referred_to(home: &Home) -> Result<HashSet<PathBuf>> {
     Ok(needed)
 }
 
-fn needed_copies(home: &Home, log: &Log, store: &Store) -> Result<HashSet<Digest>> {
+fn needed_copies(home: &Home, log: &Log, store: &Store, gone: &HashSet<String>) -> Result<HashSet<Digest>> {
     let changes = log
         .proposals
         .values()
@@ -203,7 +220,10 @@ fn needed_copies(home: &Home, log: &Log, store: &Store) -> Result<HashSet<Digest
     let (mut trees, mut needed) =
         (changes.chain(log.snapshots.iter().map(|snapshot| snapshot.tree)).collect::<Vec<_>>(), HashSet::new());
     let (records, workspaces) = (home.path.join(changes::FOLDER), home.path.join(changes::WORKSPACES));
-    for file in entries(&records).chain(entries(&workspaces)) {
+    for file in entries(&records)
+        .chain(entries(&workspaces))
+        .filter(|file| !gone.contains(&*file.file_stem().unwrap_or_default().to_string_lossy()))
+    {
         match file.extension() {
             Some(ending) if ending == "tree" => needed.extend(
                 changes::read_tree(&file)

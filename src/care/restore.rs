@@ -86,7 +86,7 @@ pub fn restore(home: &Home, file: &Path) -> Result<(Label, Audit)> {
         unpack(file, draft.path(), &home.user, |_| true).map_err(|error| error.hint("nothing was restored"))?;
     follow_triggers(&Home::bare(draft.path().into(), home.user.clone()), &label.home, &home.path)?;
     for keys in folder::entries(&home.path)
-        .filter(|path| path.file_name().is_some_and(|name| name.to_string_lossy().contains("env")))
+        .filter(|path| path.file_name().is_some_and(|name| super::backup::holds_keys(&name.to_string_lossy())))
     {
         folder::copy(&keys, &draft.path().join(keys.file_name().unwrap_or_default())).at(&keys)?;
     }

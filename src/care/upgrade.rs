@@ -21,7 +21,7 @@ pub async fn run(home: &Home, binary: &Path, tell: impl Fn(String)) -> Result<()
     let _lock = database::lock(&home.path.join("upgrade.lock"))?;
     let path = crate::sandbox::system::own_file().ok_or("its path is not known").at("eva")?;
     // What is tried is the copy that will be installed.
-    let (candidate, previous) = (path.with_added_extension("new"), path.with_added_extension("previous"));
+    let (candidate, previous) = (path.with_file_name(".eva-candidate"), path.with_added_extension("previous"));
     fs::metadata(binary)
         .and_then(|found| found.is_file().then_some(()).ok_or(std::io::ErrorKind::IsADirectory.into()))
         .input_at(binary)?;

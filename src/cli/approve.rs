@@ -26,7 +26,7 @@ pub async fn run(home: &Home, Arguments { id, format }: Arguments, approved: boo
     let (request, idle) = queue::decide(home, &id, approved).await?;
     output::print([show(if approved { "approved: " } else { "denied: " }, &request)])?;
     if let Some(idle) = idle {
-        say(super::run::resume(home, &idle).await?);
+        say(super::run::resume(home, &idle, false).await?);
     }
     Ok(0)
 }

@@ -54,15 +54,12 @@ impl Undo {
 
 pub fn diff(home: &Home, Diff { chosen, stat }: Diff) -> Result<u8> {
     let ((state, only), store) = (chosen.find(home)?, Store::open(home)?);
-    let Changes { before, after, shared } = Changes::of(home, &store, &state)?;
+    let Changes { before, after, doubts } = Changes::of(home, &store, &state)?;
     let mut changes = before.changes(&after);
     changes.retain(|change| only.is_empty() || only.iter().any(|path| change.path.starts_with(path)));
     let mut patches = diff::patches(&store, changes).peekable();
-    match patches.peek() {
-        None => say("no file has changed"),
-        Some(_) if shared => say("another task worked in this workspace meanwhile, so some of this may be its doing"),
-        Some(_) => {}
-    }
+    patches.peek().is_none().then(|| say("no recorded file has changed; what git ignores is not recorded"));
+    doubts.notes().iter().for_each(say);
     if stat || chosen.format.json {
         let line =
             |Patch { path, change, added, removed, .. }: &Patch| format!("{change:8} {path}  +{added} -{removed}");
@@ -86,11 +83,12 @@ pub fn diff(home: &Home, Diff { chosen, stat }: Diff) -> Result<u8> {
 
 pub fn undo(home: &Home, chosen: Undo) -> Result<u8> {
     let (state, only) = chosen.find(home)?;
-    let undo::Undone { files, kept } = undo::undo(home, &state.origin.id, &only)?;
+    let undo::Undone { files, kept, notes } = undo::undo(home, &state.origin.id, &only)?;
     files.is_empty().then(|| say("there is nothing to undo"));
     let rows = files.iter().map(|(path, action)| json!({"path": path.to_string_lossy(), "action": action}));
     let line = |row: &serde_json::Value| ["action", "path"].map(|key| row[key].as_str().unwrap_or_default()).join(" ");
     output::rows(chosen.format.json, rows, line)?;
+    notes.iter().for_each(say);
     kept.iter().for_each(|kept| say(format_args!("the task's versions are kept in {}", kept.display())));
     Ok(0)
 }

@@ -8,7 +8,7 @@ use super::flags::TaskFlags;
 use super::keyboard::{self, Typed};
 use super::output::{self, BAD, FAINT, NOTABLE, paint, show};
 use crate::agent::Agent;
-use crate::error::{Error, Result};
+use crate::error::{At, Error, Result};
 use crate::gate::Usage;
 use crate::home::Home;
 use crate::model::catalog;
@@ -19,6 +19,7 @@ use crate::task::settings::Launch;
 use crate::task::status::{Phase, Status};
 use crate::task::{account, dir, index, mail};
 use crate::text::printable;
+use tokio::signal::unix::{SignalKind, signal};
 
 const LINES_RECALLED: usize = 20;
 
@@ -43,6 +44,12 @@ pub async fn run(home: &Rc<Home>, resume: Option<Option<PathBuf>>, flags: TaskFl
         Some(task) => conversation.pick_up(&task.map_or_else(|| latest(home, &here), Ok)?)?,
         None => conversation.begin(&here)?,
     }
+    // A terminal that closes stops the round, as SIGTERM does.
+    let mut hangup = signal(SignalKind::hangup()).at("SIGHUP")?;
+    tokio::task::spawn_local(async move {
+        hangup.recv().await;
+        rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::TERM)
+    });
     conversation.hold().await?;
     if let Some(Report { status: Status { id, .. }, .. }) = conversation.last {
         show(paint(FAINT, &format!("`eva --resume {id}` picks this up, and `eva diff {id}` shows its changes")) + "\n");

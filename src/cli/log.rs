@@ -32,13 +32,13 @@ pub struct Arguments {
 pub fn run(home: &Home, Arguments { task, follow, tree, format }: Arguments) -> Result<u8> {
     let (id, mut trail, zone) =
         (index::find(home, &task)?, Trail::new(home, tree), std::cell::LazyCell::new(jiff::tz::TimeZone::system));
+    let on_terminal = std::io::IsTerminal::is_terminal(&std::io::stdout());
     loop {
         let goes_on = follow && Writer::is_held(&home.task_journal(&id));
         output::stream(|print| {
             trail.read(&id, &mut |author, record| {
-                print(
-                    if format.json { row(author, record).to_string() } else { line(author, &record, &zone) }.as_bytes(),
-                )
+                let text = if format.json { row(author, record).to_string() } else { line(author, &record, &zone) };
+                print(if format.json && on_terminal { crate::text::printable(&text) } else { text.into() }.as_bytes())
             })
         })?;
         if !goes_on || output::is_closed_within(POLL) {

@@ -52,7 +52,7 @@ eva gc --keep 7d --dry-run
 eva doctor
 eva audit verify
 eva init ~/eva-examples
-eva completions bash > ~/.local/share/bash-completion/completions/eva
+eva completions zsh > _eva
 eva man | man -l -
 eva man --out ~/.local/share/man/man1";
 

@@ -94,7 +94,7 @@ enum Command {
     Log(log::Arguments),
     /// Show what a task has changed in its workspace
     Diff(changes::Diff),
-    /// Take that back
+    /// Take a task's changes to its workspace back
     Undo(changes::Undo),
     /// Write one HTML page about a task and its tree
     Report(report::Arguments),

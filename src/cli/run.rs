@@ -86,7 +86,12 @@ pub async fn start(place: &Place, mut launch: Launch, wait: Span, progress: Prog
 }
 
 pub fn accepted(Report { status, .. }: &Report, json: bool) -> Result<u8> {
-    say(format_args!("task {} is {} in the background; `eva wait {0}` waits for it", status.id, status.state));
+    match status.state {
+        Phase::Done => {
+            say(format_args!("task {} is done already, so nothing was started; --again starts anew", status.id))
+        }
+        state => say(format_args!("task {} is {state} in the background; `eva wait {0}` waits for it", status.id)),
+    }
     output::print(json.then(|| json!(status))).map(|()| 0)
 }
 
@@ -140,11 +145,13 @@ pub async fn ordered() -> Result<u8> {
     code
 }
 
-/// After a reply or an approval: makes a background task go on. Gives what a person should be told.
-pub async fn resume(home: &Home, state: &State) -> Result<String> {
+/// After a reply or an approval: makes a background task go on, or `any_root`. Gives what a person should be told.
+pub async fn resume(home: &Home, state: &State, any_root: bool) -> Result<String> {
     if remote::hand_to_trigger(home, state).await? {
         return Ok("`eva reflect` goes on with the task".into());
-    } else if state.settings.background {
+    } else if state.settings.attended {
+        return Ok(format!("to go on: eva --resume {}", state.origin.id));
+    } else if state.settings.background || (any_root && state.origin.lineage.ancestors.is_empty()) {
         return launch::resume(state).await.map(|()| "the task goes on in the background".into());
     }
     Ok(format!("to go on: {}", output::rerun_command(&state.origin.dir)))

@@ -49,6 +49,11 @@ pub fn run(home: &Home, Command::Install(arguments): Command) -> Result<u8> {
     );
     let folder = home.env.get("XDG_CONFIG_HOME").map_or(home.user.join(".config"), PathBuf::from).join("systemd/user");
     let file = folder.join("eva.service");
+    if std::fs::read_to_string(&file).is_ok_and(|had| had != unit) {
+        let kept = file.with_added_extension("previous");
+        std::fs::copy(&file, &kept).at(&file)?;
+        say(format_args!("this replaces another unit, whose triggers then stop; it is kept as {}", kept.display()));
+    }
     std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(&file, unit)).at(&file)?;
     output::print([file.display()])?;
 

@@ -74,7 +74,7 @@ Under `reflection`, say what is repeated, what worked and what failed. Then prop
 and cite that in `reason`. To propose nothing, give `reflection` alone.
 - skills: by name (lower case and hyphens), the way to do one job. A task is offered a skill when its input shares words with the \
 `description`, and then loads the `instructions`. Put the working commands there, or in scripts under `files` (path to text), which the \
-agent is told where to find. A skill of an existing name replaces that one's files. `files` should have a `check.sh`: it runs in a copy \
+agent is told where to find. Under an existing name, the files that you give replace those of the same path, and its others stay. `files` should have a `check.sh`: it runs in a copy \
 of the skill's folder, with no network and none of the workspace's files, and must exit with 0.
 - rules: by name, a sentence of at most {rule_bytes} bytes. Every task of every project pays for each, so prefer a skill.
 - capabilities: by name, Luau source that starts with a comment on its purpose and arguments, and defines `function run(arguments)`. \

@@ -47,10 +47,15 @@ pub async fn run(
     };
     let staged = [stage(&names[0])?, stage(&names[1])?];
     let mut scores = names.map(|generation| Score { generation, ..Score::default() });
-    for (dir, workspace, launch) in (0..runs).flat_map(|_| &tasks) {
+    for (dir, workspace, launch, past) in (0..runs).flat_map(|_| &tasks) {
         for (folder, score) in staged.iter().zip(&mut scores) {
             let generation = folder.path().file_name().map(|name| name.to_string_lossy().into());
-            let state = run_one(home, dir, workspace, Launch { generation, ..launch.clone() }).await?;
+            let state = run_one(home, dir, (workspace, past.as_ref()), Launch { generation, ..launch.clone() }).await?;
+            if let Some(error) =
+                state.error.as_ref().filter(|_| state.experience.model_failed || state.phase == Phase::Stopped)
+            {
+                return Err(Error::fault(format!("nothing was compared, as a run could not go on: {error}")));
+            }
             let feedback = state.feedback();
             tell(format!("{} under {}: {}, in {} steps", dir.display(), score.generation, state.phase, state.steps));
             (score.runs, score.steps) = (score.runs + 1, score.steps + feedback.steps);
@@ -82,7 +87,7 @@ fn tree_of(home: &Home, store: &Store, name: &str) -> Result<Tree> {
 }
 
 /// A task's directory and workspace. One that has run brings the checks and the policy that its flags gave it.
-fn source(home: &Home, task: &Path, flags: &Launch) -> Result<(PathBuf, PathBuf, Launch)> {
+fn source(home: &Home, task: &Path, flags: &Launch) -> Result<(PathBuf, PathBuf, Launch, Option<State>)> {
     let past = index::find(home, task).ok().map(|id| State::load(&home.task_journal(&id))).transpose()?;
     let dir = past.as_ref().map_or_else(|| absolute(task).input_at(task), |past| Ok(past.origin.dir.clone()))?;
     dir.join(dir::INPUT).metadata().input_at(dir.join(dir::INPUT))?;
@@ -91,16 +96,21 @@ fn source(home: &Home, task: &Path, flags: &Launch) -> Result<(PathBuf, PathBuf,
     let workspace =
         workspace.ok_or_else(|| Error::usage("this folder is no workspace to copy").hint("pass --workspace"))?;
     let mut launch = flags.clone();
-    if let Some(settings) = past.map(|past| past.settings) {
+    if let Some(settings) = past.as_ref().map(|past| &past.settings) {
         launch.done_when.extend(settings.done_when_flags.clone());
         launch.schema = launch.schema.or(settings.schema_flags.last().cloned());
         launch.agent = launch.agent.or(settings.agent_flag.clone());
         launch.policy = launch.policy.or(settings.launcher.0.last().map(crate::gate::Policy::as_flag));
     }
-    Ok((dir, workspace, launch))
+    Ok((dir, workspace, launch, past.filter(|_| flags.workspace.is_none())))
 }
 
-async fn run_one(home: &Home, from: &Path, workspace: &Path, launch: Launch) -> Result<State> {
+async fn run_one(
+    home: &Home,
+    from: &Path,
+    (workspace, past): (&Path, Option<&State>),
+    launch: Launch,
+) -> Result<State> {
     let (dir, copy) = (
         home.folder(format!("tasks/compare-{}", crate::units::new_id()))?,
         folder::private(&std::env::temp_dir(), "eva-compare-")?,
@@ -111,6 +121,11 @@ async fn run_one(home: &Home, from: &Path, workspace: &Path, launch: Launch) -> 
     };
     copy_all(from, &dir, is_callers)?;
     copy_all(workspace, copy.path(), |path| path != home.path)?;
+    // What the task made then would pass its checks now, whatever the agent does.
+    let cure = "--workspace names a folder that has the files as the task should find them";
+    past.map(|past| crate::task::changes::undo::rewind_copy(home, past, copy.path()))
+        .transpose()
+        .map_err(|error| error.hint(cure))?;
     let (mut process, launch) = (Process::spawn()?, Launch { dir, workspace: Some(copy.path().into()), ..launch });
     let accepted = process.begin(&Order { launch, tethered: true, ..Order::default() }).await?;
     process.report().await;

@@ -46,6 +46,7 @@ impl Draft {
         let note = text::optional(open_file(&dir.join(NOTE)).and_then(|file| text::read(file, text::SETTINGS_LIMIT)));
         let mut draft: Self =
             toml::from_str(&note.input_at(dir.join(NOTE))?.unwrap_or_default()).input_at(dir.join(NOTE))?;
+        draft.retire.iter_mut().for_each(|path| *path = path.strip_prefix(".").unwrap_or(path).components().collect());
         let mut room = MOST_READ_BYTES;
         for entry in walkdir::WalkDir::new(&dir).min_depth(1) {
             let entry = entry.input_at(&dir)?;

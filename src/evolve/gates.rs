@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::draft::{Draft, File};
 use super::log::Change;
-use super::{generation, patterns};
+use super::patterns;
 use crate::adapter::manifest;
 use crate::error::Result;
 use crate::gate::ChangeKind;
@@ -133,7 +133,7 @@ fn paths(candidate: &Candidate) -> Result<String, String> {
                 );
             }
             (_, Some(Err(problem))) => return refuse(problem),
-            _ if generation::is_foreign(home, part) || path.ancestors().skip(is_retired.into()).any(is_link) => {
+            _ if home.is_foreign(part) || path.ancestors().skip(is_retired.into()).any(is_link) => {
                 return refuse("is reached through a link, which leads out of what evolves");
             }
             _ if path.ancestors().skip(1).any(is_file)
@@ -182,9 +182,21 @@ fn size(candidate: &Candidate) -> Result<String, String> {
     }
 }
 
+pub fn rules_fit(store: &Store, live: &Tree, next: &Tree) -> bool {
+    let bytes = |tree: &Tree| {
+        tree.within(&[RULES.into()])
+            .iter()
+            .filter_map(|(_, node)| store.get(node.digest).ok())
+            .map(|rule| rule.len())
+            .sum::<usize>()
+    };
+    bytes(next) <= bytes(live).max(rules::MOST_BYTES)
+}
+
 /// Names the place and the kind of a finding, and never its text.
 fn search(candidate: &Candidate, find: impl Fn(&str) -> Option<(usize, &'static str)>) -> Result<(), String> {
     candidate.texts().try_for_each(|(path, text)| match find(text) {
+        _ if let Some((_, what)) = find(&path.to_string_lossy()) => Err(format!("the name of a file has {what}")),
         Some((at, what)) => {
             Err(format!("{}, line {}, has {what}", path.display(), text[..at].matches('\n').count() + 1))
         }

@@ -18,15 +18,10 @@ use crate::text::optional;
 
 const RECORD: &str = "snapshot.json";
 
-/// A part that its owner has made a link to somewhere else is theirs alone to change.
-pub fn is_foreign(home: &Home, part: &str) -> bool {
-    home.path.join(part).is_symlink() && !home.is_linked(part)
-}
-
 /// The home's skills, rules and capabilities as they are now.
 pub fn scan(home: &Home, store: &Store) -> Result<Tree> {
     let mut tree = Tree::default();
-    for (part, folder) in PARTS.into_iter().filter(|part| !is_foreign(home, part)).map(|part| (part, home.live(part))) {
+    for (part, folder) in PARTS.into_iter().filter(|part| !home.is_foreign(part)).map(|part| (part, home.live(part))) {
         for entry in walkdir::WalkDir::new(&folder).min_depth(1).into_iter().filter(|_| folder.exists()) {
             let path = entry.at(&folder)?.into_path();
             let (found, inner) = (path.symlink_metadata().at(&path)?, path.strip_prefix(&folder).at(&path)?);
@@ -54,7 +49,11 @@ pub fn write(store: &Store, tree: &Tree, root: &Path) -> Result<()> {
 
 /// The snapshot that the live generation was made as.
 pub fn current(home: &Home) -> Result<Option<Snapshot>> {
-    let file = home.generation_dir(CURRENT).join(RECORD);
+    made_as(&home.generation_dir(CURRENT))
+}
+
+pub fn made_as(generation: &Path) -> Result<Option<Snapshot>> {
+    let file = generation.join(RECORD);
     optional(fs::read(&file)).at(&file)?.map(|bytes| serde_json::from_slice(&bytes).at(&file)).transpose()
 }
 
@@ -118,7 +117,7 @@ pub fn restore(home: &Home, id: &str) -> Result<Snapshot> {
 pub fn restorable(home: &Home, store: &Store, snapshot: &Snapshot) -> Result<Tree> {
     let tree = store.tree(snapshot.tree)?;
     if let Some(part) =
-        PARTS.iter().find(|part| is_foreign(home, part) && tree.iter().any(|(path, _)| path.starts_with(part)))
+        PARTS.iter().find(|part| home.is_foreign(part) && tree.iter().any(|(path, _)| path.starts_with(part)))
     {
         return Err("is now a link to somewhere else").at(home.path.join(part));
     }

@@ -136,14 +136,16 @@ pub struct Log {
     pub proposals: BTreeMap<String, Proposal>,
     pub snapshots: Vec<Snapshot>,
     pub reflections: Vec<Reflection>,
+    /// The proposals that each snapshot has in force.
+    in_force: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Log {
     pub fn open(home: &Home) -> Result<Self> {
-        let (journal, (proposals, snapshots, reflections)) =
+        let (journal, (proposals, snapshots, reflections, in_force)) =
             (Writer::open(&home.evolve_journal())?, Default::default());
         let (mut log, mut reader) =
-            (Self { journal, proposals, snapshots, reflections }, Reader::open(&home.evolve_journal())?);
+            (Self { journal, proposals, snapshots, reflections, in_force }, Reader::open(&home.evolve_journal())?);
         while let Some(record) = reader.next()? {
             log.apply(record);
         }
@@ -191,8 +193,21 @@ impl Log {
                     Cause::Rollback { proposal, .. } => {
                         update(proposal, &|proposal| proposal.state = Standing::RolledBack)
                     }
-                    Cause::Found | Cause::Restore { .. } => {}
+                    Cause::Restore { of } => {
+                        let then = self.in_force.get(of).cloned().unwrap_or_default();
+                        for one in self
+                            .proposals
+                            .values_mut()
+                            .filter(|one| matches!(one.state, Standing::Active | Standing::RolledBack))
+                        {
+                            one.state = if then.contains(&one.id) { Standing::Active } else { Standing::RolledBack };
+                        }
+                    }
+                    Cause::Found => {}
                 }
+                let active =
+                    self.proposals.values().filter(|one| one.state == Standing::Active).map(|one| one.id.clone());
+                self.in_force.insert(snapshot.id.clone(), active.collect());
                 self.snapshots.push(*snapshot);
             }
             Event::Reflecting { dir, until } => self.reflections.push(Reflection { time, dir, until, outcome: None }),

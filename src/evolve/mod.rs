@@ -74,7 +74,10 @@ pub fn decide(home: &Home, id: &str, by: &str, approved: bool) -> Result<Proposa
     let (base, next) = (store.tree(change.base)?, store.tree(change.next)?);
     let cause = Cause::Proposal { proposal: id.into(), by: by.into() };
     match generation::change(home, &mut log, &store, cause, |live| {
-        generation::replace(live, &change.places, &base, &next)
+        // Other changes may have come since the gates saw this one.
+        generation::replace(live, &change.places, &base, &next).filter(|tree| {
+            trial::check_links(&store, tree, &change.places).is_ok() && gates::rules_fit(&store, live, tree)
+        })
     })? {
         Some(snapshot) => {
             Emitted::publish(home, "/evolve/activated", json!({"id": id, "snapshot": snapshot.id, "by": by}))?

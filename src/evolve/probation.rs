@@ -1,4 +1,4 @@
-//! Takes back the latest change if a job goes clearly worse with it than without.
+//! Takes back a recent change if a job goes clearly worse with it than without.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::generation;
-use super::log::{Cause, Log};
+use super::log::{Cause, Log, Snapshot, Standing};
 use crate::error::Result;
 use crate::home::Home;
 use crate::home::generation::{CAPABILITIES, RULES, SKILLS};
@@ -38,28 +38,69 @@ pub async fn review(home: &Rc<Home>, task: &Task) -> Option<String> {
 }
 
 fn judge(home: &Home, task: &State) -> Result<Option<String>> {
-    let Some(name) = &task.origin.lineage.generation else { return Ok(None) };
-    let (feedback, warned) = (task.feedback(), home.generation_dir(name).join("regressed"));
-    let Some(snapshot) = generation::current(home)?.filter(|current| current.id == *name && feedback.counts) else {
+    let is_recent = |snapshot: &Snapshot| snapshot.time > crate::units::before(PROBATION);
+    let Some(current) = task
+        .origin
+        .lineage
+        .generation
+        .as_ref()
+        .and_then(|_| generation::current(home).transpose())
+        .transpose()?
+        .filter(is_recent)
+    else {
         return Ok(None);
     };
-    let Cause::Proposal { proposal, .. } = &snapshot.cause else { return Ok(None) };
-    if snapshot.time < crate::units::before(PROBATION) || warned.exists() {
-        return Ok(None);
+    let all = crate::folder::entries(&home.path.join("generations")).filter(|folder| !folder.is_symlink());
+    let mut recent: Vec<_> = all
+        .filter_map(|folder| generation::made_as(&folder).ok()?)
+        .filter(|made| is_recent(made) && made.id <= current.id)
+        .collect();
+    recent.sort_by(|a, b| b.id.cmp(&a.id));
+    // What a person has restored stands, and the runs before a rollback may have failed for what that took back.
+    let (feedback, mut since) = (task.feedback(), None);
+    for made in recent.iter().take_while(|made| feedback.counts && !matches!(made.cause, Cause::Restore { .. })) {
+        match &made.cause {
+            Cause::Proposal { proposal, .. } => {
+                if let Some(verdict) =
+                    try_change(home, &feedback, proposal, [&made.id, since.unwrap_or(&made.id), &current.id])?
+                {
+                    return Ok(Some(verdict));
+                }
+            }
+            _ => since = since.or(Some(&made.id)),
+        }
     }
-    let runs = |side: &str| {
-        let condition = format!("WHERE job = ?1 AND counts AND {side} LIMIT {}", MOST_COMPARED + 1);
-        index::runs(home, &condition, (&feedback.job, &snapshot.time, name))
+    Ok(None)
+}
+
+/// The generations are the change's own, the first whose runs count against it, and the one that must still be live.
+fn try_change(
+    home: &Home,
+    feedback: &Feedback,
+    proposal: &String,
+    [name, since, live]: [&String; 3],
+) -> Result<Option<String>> {
+    let runs = |side: &str, generation| {
+        let condition = format!(
+            "WHERE job = ? AND counts AND coalesce(json ->> 'generation', '') {side} LIMIT {}",
+            MOST_COMPARED + 1
+        );
+        index::runs(home, &condition, (&feedback.job, generation))
     };
-    let after = runs("time >= ?2 AND json ->> 'generation' = ?3 ORDER BY time")?;
-    let before = runs("time <= ?2 AND json ->> 'generation' IS NOT ?3 ORDER BY time DESC")?;
+    let (before, after, warned) = (
+        runs("< ? ORDER BY time DESC", name)?,
+        runs(">= ? ORDER BY time", since)?,
+        home.generation_dir(name).join("regressed"),
+    );
     let Some(reason) = decline(&before, &after).filter(|_| after.len() <= MOST_COMPARED) else { return Ok(None) };
     let (mut log, store) = (Log::open(home)?, Store::open(home)?);
     let is_touched =
         |change: &super::log::Change| before.iter().chain(&after).any(|run| bears_on(&change.places, &run.feedback));
-    let change = log.proposal(proposal)?.change.clone();
+    let change = Some(log.proposal(proposal)?)
+        .filter(|made| made.state == Standing::Active)
+        .and_then(|made| made.change.clone());
     let Some(change) =
-        change.filter(|change| is_touched(change) && home.generation().as_ref() == Some(name) && !warned.exists())
+        change.filter(|change| is_touched(change) && home.generation().as_ref() == Some(live) && !warned.exists())
     else {
         return Ok(None);
     };
@@ -74,7 +115,7 @@ fn judge(home: &Home, task: &State) -> Result<Option<String>> {
     })? {
         Some(_) => (
             "/evolve/rolled_back",
-            format!("the change {proposal} was rolled back: {reason}. `eva snapshot restore {name}` brings it back."),
+            format!("the change {proposal} was rolled back: {reason}. `eva snapshot restore {live}` brings it back."),
         ),
         None => {
             crate::error::At::at(std::fs::write(&warned, ""), &warned)?;
@@ -89,7 +130,7 @@ fn judge(home: &Home, task: &State) -> Result<Option<String>> {
     Emitted::publish(home, topic, json!({"id": proposal, "reason": reason})).map(|()| Some(text))
 }
 
-fn bears_on(places: &[PathBuf], Feedback { skills, capabilities, .. }: &Feedback) -> bool {
+fn bears_on(places: &[PathBuf], Feedback { skills, capabilities, steps, .. }: &Feedback) -> bool {
     let used: BTreeMap<_, _> = [(SKILLS, skills), (CAPABILITIES, capabilities)].into();
     let was_used = |place: &Path| {
         used.iter().any(|(part, names)| {
@@ -97,7 +138,7 @@ fn bears_on(places: &[PathBuf], Feedback { skills, capabilities, .. }: &Feedback
             name.is_some_and(|name| names.contains(name.trim_end_matches(".luau")))
         })
     };
-    places.iter().any(|place| place.starts_with(RULES) || was_used(place))
+    places.iter().any(|place| (place.starts_with(RULES) && *steps > 0) || was_used(place))
 }
 
 fn decline(before: &[Run], after: &[Run]) -> Option<String> {

@@ -54,8 +54,13 @@ pub fn run(candidate: &Candidate) -> Outcome {
             .verdict
             .map_or_else(|error| Some(error.to_string()), |verdict| verdict.difference)
         {
+            let when = if runner.run(folder).verdict.is_ok_and(|verdict| verdict.difference.is_none()) {
+                "with"
+            } else {
+                "with or without"
+            };
             return Ok(Err(format!(
-                "with this change, the pack {} fails: {}",
+                "{when} this change, the pack {} fails: {}",
                 folder.display(),
                 text::clip(&difference, 2000, "cut")
             )));
@@ -66,7 +71,7 @@ pub fn run(candidate: &Candidate) -> Outcome {
 }
 
 /// No skill may need one that is missing, and a changed one may name none that is.
-fn check_links(store: &Store, after: &Tree, places: &[std::path::PathBuf]) -> Result<(), String> {
+pub fn check_links(store: &Store, after: &Tree, places: &[std::path::PathBuf]) -> Result<(), String> {
     let exists = |place: &Path| after.iter().any(|(path, _)| path.starts_with(place));
     for (file, node) in after.iter().filter(|(path, _)| path.iter().count() == 3 && path.ends_with(links::FILE)) {
         let is_changed = places.iter().any(|place| file.starts_with(place));

@@ -20,7 +20,7 @@ const OWN_TOPICS: &str = "/task/created /task/started /task/configured /task/mes
     /network/denied /adapter/called /child/started /child/ended /child/refused /child/reported /approval/requested \
     /approval/decided /context/opened /context/noted /context/rewritten /context/measured /memory/remembered \
     /memory/embedding /script/answered /script/prompted /script/raised /trigger/dead_letter /trigger/paused /trigger/said \
-    /trigger/notified /schedule/missed /context/loaded /evolve/proposed /evolve/denied /evolve/activated \
+    /trigger/notified /schedule/missed /child/submitted /child/job_closed /context/loaded /evolve/proposed /evolve/denied /evolve/activated \
     /evolve/rolled_back /evolve/regressed";
 
 pub struct Happening {

@@ -34,11 +34,16 @@ impl Home {
         self.path.join(part).read_link().is_ok_and(|target| target == link_of(part))
     }
 
+    /// A part that its owner has made a link to somewhere else is theirs alone to change.
+    pub fn is_foreign(&self, part: &str) -> bool {
+        self.path.join(part).is_symlink() && !self.is_linked(part)
+    }
+
     /// The folder that a task of this generation reads.
     pub fn part(&self, generation: Option<&str>, part: &str) -> PathBuf {
         let name = generation.unwrap_or(FIRST);
         match self.generation_dir(name) {
-            dir if name.starts_with(TRIAL) => dir.join(part),
+            dir if name.starts_with(TRIAL) && !self.is_foreign(part) => dir.join(part),
             _ if !self.is_linked(part) => self.path.join(part),
             dir if dir.exists() => dir.join(part),
             _ => self.generation_dir(&self.generation().unwrap_or_default()).join(part),

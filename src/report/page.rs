@@ -131,7 +131,7 @@ fn checks_and_denials(shown: &[&Member]) -> Markup {
 
 fn changes(home: &Home, task: &State) -> Result<Markup> {
     let (store, secrets) = (Store::open(home)?, crate::model::catalog::secrets(home));
-    let Changes { before, after, shared } = match Changes::of(home, &store, task) {
+    let Changes { before, after, doubts } = match Changes::of(home, &store, task) {
         Ok(changes) => changes,
         Err(error) => return Ok(html! { p.faint { (text(&error.cause)) } }),
     };
@@ -142,8 +142,8 @@ fn changes(home: &Home, task: &State) -> Result<Markup> {
         kept
     };
     Ok(html! {
-        @if patches.peek().is_none() { p.faint { "No file has changed." } }
-        @else if shared { p { "Another task worked in this workspace meanwhile, so some of this may be its doing." } }
+        @if patches.peek().is_none() { p.faint { "No recorded file has changed." } }
+        @for note in doubts.notes() { p { "Note: " (text(&note)) } }
         @for (at, patch) in patches.by_ref().take(MOST_FILES).enumerate() {
             details open[at < 10] {
                 summary { code { (text(&patch.path)) } span.faint { " " (patch.change) ", +" (patch.added) " −" (patch.removed) } }

@@ -22,14 +22,23 @@ pub struct Patch {
 pub fn patches<'a>(store: &'a Store, changes: Vec<Change<'a>>) -> impl Iterator<Item = Patch> + 'a {
     changes.into_iter().filter_map(|Change { path, before, after }| {
         let [before, after] = [before, after].map(|node| node.filter(|node| !node.kind().is_dir()));
-        (before != after).then(|| patch(store, path.to_string_lossy().into(), before, after))
+        (before != after).then(|| patch(store, path, before, after))
     })
 }
 
-fn patch(store: &Store, path: String, before: Option<Node>, after: Option<Node>) -> Patch {
-    let name = |side: &str| match format!("{side}/{path}") {
-        name if name.contains(|c: char| c.is_control() || c == '"' || c == '\\') => serde_json::json!(name).to_string(),
-        name => name,
+fn patch(store: &Store, path: &std::path::Path, before: Option<Node>, after: Option<Node>) -> Patch {
+    let name = |side: &str| match path.to_str() {
+        Some(path) if !path.contains(|c: char| c.is_control() || c == '"' || c == '\\') => format!("{side}/{path}"),
+        _ => {
+            let quoted = |byte: &u8| {
+                if byte.is_ascii_alphanumeric() || b"/._- ".contains(byte) {
+                    char::from(*byte).into()
+                } else {
+                    format!("\\{byte:03o}")
+                }
+            };
+            format!("\"{side}/{}\"", path.as_os_str().as_encoded_bytes().iter().map(quoted).collect::<String>())
+        }
     };
     let (change, modes) = match (before, after) {
         (Some(old), Some(new)) if old.mode == new.mode => ("changed", String::new()),
@@ -44,7 +53,12 @@ fn patch(store: &Store, path: String, before: Option<Node>, after: Option<Node>)
         String::from_utf8(bytes).ok().filter(|text| text.len() <= MOST_SHOWN_BYTES && !text.contains('\0'))
     };
     let hunks = text(before).zip(text(after)).map(|(old, new)| {
-        let diff = similar::TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(&old, &new);
+        // To git, a lone `\r` ends no line.
+        let [old, new] = [&old, &new].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
+        let diff = similar::TextDiff::configure()
+            .timeout(Duration::from_secs(1))
+            .newline_terminated(true)
+            .diff_slices(&old, &new);
         diff.unified_diff().to_string()
     });
     let count = |mark| hunks.iter().flat_map(|hunks| hunks.lines()).filter(|line| line.starts_with(mark)).count();
@@ -54,7 +68,7 @@ fn patch(store: &Store, path: String, before: Option<Node>, after: Option<Node>)
         None => format!("Binary files {old_name} and {new_name} differ\n"),
     };
     let patch = format!("diff --git {} {}\n{modes}{body}", name("a"), name("b"));
-    Patch { change, added: count('+'), removed: count('-'), patch, path }
+    Patch { change, added: count('+'), removed: count('-'), patch, path: path.to_string_lossy().into() }
 }
 
 /// What a line of a patch is, for whoever gives it a colour.

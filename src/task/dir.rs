@@ -34,7 +34,9 @@ pub fn holds_callers_files(dir: &Path) -> bool {
 /// `inner` starts at a task directory.
 pub fn is_evas(inner: &Path) -> bool {
     let name = inner.iter().next().unwrap_or_default().to_string_lossy();
-    name.starts_with('.') || WRITTEN.into_iter().chain(super::mail::reserved_names()).any(|own| own == name)
+    name.starts_with(".eva-")
+        || [".ring", ".slurm"].contains(&&*name)
+        || WRITTEN.into_iter().chain(super::mail::reserved_names()).any(|own| own == name)
 }
 
 pub fn is_task_dir(path: &Path) -> bool {

@@ -222,3 +222,15 @@ fn the_doctor_names_each_problem_with_its_cure() {
     world.config("modle = 1");
     assert_has(&problems(), &["home"]);
 }
+
+#[test]
+fn a_backup_has_linked_parts_and_a_restore_takes_no_file_for_a_cache() {
+    let world = World::new();
+    world.lua("return 'ok'");
+    world.run(&[]);
+    world.sh("mv ../home/journal ../disk; ln -s ../disk ../home/journal; echo x > ../home/index.md; echo A=1 > ../home/env-old");
+    assert_has(&world.eva(&["backup", "b"]).stderr, &["with 1 tasks"]);
+    assert_eq!(world.sh("tar -tzf b | grep -e ^index -e ^env"), "index.md");
+    world.set("EVA_HOME", put(world.root.join("new/index.html"), "x").parent().unwrap().display());
+    assert_has(&world.eva(&["restore", "b"]).stderr, &["has data"]);
+}

@@ -93,6 +93,7 @@ fn each_gate_refuses_its_kind_and_keeps_nothing_of_it() {
         ("L2", ["a", "b", "c"].map(|name| skill(name, "x")).into()),
         ("L2", vec![file("rules/long.md", &"word ".repeat(200))]),
         ("L3", vec![skill("a", KEY)]),
+        ("L3", vec![skill("a", "x"), file(&format!("skills/a/{KEY}"), "x")]),
         ("L3", vec![skill("a", "Card 4111 1111 1111 1111")]),
         ("L4", checked("rm -rf ~")),
         ("L5", checked(&format!("echo x > {}/made", world.user.display()))),
@@ -312,6 +313,9 @@ fn a_comparison_runs_each_side_in_a_fresh_workspace_and_changes_nothing() {
         json!([[2, 0, 2], [2, 2, 4]])
     );
     assert_eq!(world.sh("ls . ../task | xargs; ls ../home/generations"), ".: seed ../task: input.txt task.json");
+    world.shell("cp seed made", &[]);
+    let _model = world.model([say("nothing to do")]);
+    assert_eq!(world.rows(&["evolve", "compare", "current", "current", world.dir()])[0]["verified"], 0);
 }
 
 #[test]
@@ -327,9 +331,13 @@ fn a_change_is_rolled_back_for_its_own_failures_and_not_for_others() {
         |input: &str, times| (0..times).map(|_| world.run(&["--again", "--input", input]).stderr).collect::<String>();
     run("Count to 1", 5);
     world.activate(&[file("rules/a.md", "Spell numbers out.")]);
+    let both = world.activate(&[skill("unrelated", "x")]);
     assert!(!(run("Hard job", 5) + &run("Count to 13", 5) + &run("Count to 7", 3)).contains("rolled back"));
     assert_has(&run("Count to 7", 1), &["rolled back", "5 of 5", "0 of 4"]);
     assert!(!world.home.join("rules/a.md").exists());
     assert_eq!(world.rows(&["evolve", "list"])[0]["state"], "rolled_back");
     assert_has(&json!(hook.heard()).to_string(), &["rolled back"]);
+    assert!(world.home.join("skills/unrelated").exists());
+    world.eva(&["snapshot", "restore", &both]);
+    assert!(!run("Count to 7", 5).contains("rolled back") && world.rows(&["evolve", "list"])[0]["state"] == "active");
 }

@@ -98,11 +98,14 @@ pub struct World {
 
 impl World {
     pub fn new() -> Self {
-        let scratch = tempfile::tempdir().unwrap();
+        Self::within(tempfile::tempdir().unwrap())
+    }
+
+    pub fn within(scratch: tempfile::TempDir) -> Self {
         let root = scratch.path().canonicalize().unwrap();
         let [work, user, home, task] = ["work", "user", "home", "task"].map(|name| root.join(name));
         for folder in [&work, &user] {
-            std::fs::create_dir(folder).unwrap();
+            std::fs::create_dir_all(folder).unwrap();
         }
         put(task.join("input.txt"), "Do the job.");
         let world = Self { _scratch: scratch, root, work, user, home, task, env: Default::default() };

@@ -184,11 +184,13 @@ async fn carry_out(home: &Home, mode: Mode, approved: bool) -> Result<String> {
     match mode {
         Mode::Browse => Ok(String::new()),
         Mode::Stop { id, .. } => Ok(format!("the task is {}", remote::stop(home, &id).await?.phase)),
-        Mode::Reply { id, text } => Ok(reply::send(home, &id, &text).await?.unwrap_or("the task has the reply".into())),
+        Mode::Reply { id, text } => {
+            Ok(reply::send(home, &id, &text, true).await?.unwrap_or("the task has the reply".into()))
+        }
         Mode::Decide { id, .. } => {
             let verdict = if approved { "approved" } else { "denied" };
             match queue::decide(home, &id, approved).await? {
-                (_, Some(idle)) => Ok(format!("{verdict}; {}", run::resume(home, &idle).await?)),
+                (_, Some(idle)) => Ok(format!("{verdict}; {}", run::resume(home, &idle, true).await?)),
                 _ => Ok(verdict.into()),
             }
         }

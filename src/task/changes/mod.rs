@@ -3,11 +3,14 @@
 //! A run notes the workspace before its first change, and again at its end. Only the difference is kept for the task.
 //! The last note of each workspace spares the next run from reading the files that are as they were.
 
+mod presence;
 mod scan;
 pub mod undo;
 
+pub(super) use self::presence::Presence;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +24,9 @@ use crate::sandbox::Access;
 use crate::store::{Digest, Store, Tree};
 use crate::text::optional;
 
+const SHARED: &str =
+    "some of these changes may be others': another task worked here meanwhile, or this one lay interrupted";
+pub const PRESENT: &str = "records/present";
 pub const FOLDER: &str = "records";
 pub const WORKSPACES: &str = "records/workspaces";
 
@@ -30,23 +36,46 @@ pub const WORKSPACES: &str = "records/workspaces";
 pub struct Record {
     /// The entries that differ, as they were and as the task left them.
     pub trees: Option<[Digest; 2]>,
-    /// Whether another task worked there meanwhile, whose changes cannot be told from this one's.
-    shared: bool,
+    #[serde(flatten)]
+    doubts: Doubts,
+}
+
+/// What keeps a record from being the whole truth about a task.
+#[derive(Default, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Doubts {
+    /// Whether changes of others cannot be told from its own: of a task beside it, or of anybody while it lay interrupted.
+    pub shared: bool,
     /// Why some run has no record.
     missing: Option<String>,
+    /// Files that are new to the record but older than the run, such as an ignored one that was moved.
+    older: BTreeSet<String>,
+    /// Files that somebody changed between two runs, so that only the later run's change is known.
+    partial: BTreeSet<String>,
 }
 
 #[derive(Default)]
 pub struct Changes {
     pub before: Tree,
     pub after: Tree,
-    pub shared: bool,
+    pub doubts: Doubts,
 }
 
-/// Held from a run's first change to its end. The file has the id of the last task to take it.
-pub(super) struct Presence {
-    file: Option<File>,
-    shared: bool,
+impl Doubts {
+    pub fn notes(&self) -> Vec<String> {
+        let listed = |paths: &BTreeSet<String>, what: &str| {
+            paths
+                .first()
+                .map(|_| format!("{what}: {}", crate::text::one_line(&Vec::from_iter(paths.clone()).join(", "), 500)))
+        };
+        let notes = [
+            self.shared.then(|| SHARED.into()),
+            self.missing.as_ref().map(|reason| format!("one of its runs has no record: {reason}")),
+            listed(&self.older, "older than the task, though not recorded before it, and so never removed by an undo"),
+            listed(&self.partial, "also edited between its runs, so its earlier changes there are not in the record"),
+        ];
+        notes.into_iter().flatten().collect()
+    }
 }
 
 fn record_file(home: &Home, id: &str) -> PathBuf {
@@ -77,8 +106,9 @@ impl Record {
     }
 
     fn changes(&self, store: &Store) -> Result<Changes> {
-        let Some([before, after]) = self.trees else { return Ok(Changes::default()) };
-        Ok(Changes { before: store.tree(before)?, after: store.tree(after)?, shared: self.shared })
+        let [before, after] =
+            [0, 1].map(|side| self.trees.map_or(Ok(Tree::default()), |trees| store.tree(trees[side])));
+        Ok(Changes { before: before?, after: after?, doubts: self.doubts.clone() })
     }
 }
 
@@ -90,20 +120,33 @@ impl Changes {
             return Err(Error::usage("a child's changes are a part of its root's").hint(format!("name that, {root}")));
         }
         let record = Record::read(&record_file(home, id))?;
-        if let Some(reason) = &record.missing {
+        if let Some(reason) = record.doubts.missing.as_ref().filter(|_| record.trees.is_none()) {
             return Err(Error::fault(format!("there is no record of this task's changes: {reason}")));
         }
         let mut changes = record.changes(store)?;
         if let Some(before) = read_tree(&open_file(home, id))? {
-            changes.add(&before, &scan::after(home, store, state, &before)?);
+            changes.add(home, state, &before, &scan::after(home, store, state, &before)?);
         }
         Ok(changes)
     }
 
     /// Where somebody has changed a file between two runs, only the later run's change stands.
-    fn add(&mut self, before: &Tree, after: &Tree) {
+    fn add(&mut self, home: &Home, state: &State, before: &Tree, after: &Tree) {
+        let began = open_file(home, &state.origin.id).metadata().and_then(|found| found.modified()).ok();
+        let known: HashSet<_> = before.iter().map(|(_, node)| node.digest).collect();
         for change in before.changes(after) {
+            let born =
+                || state.origin.workspace.join(change.path).symlink_metadata().and_then(|found| found.created()).ok();
+            if change.before.is_none()
+                && change.after.is_some_and(|node| !known.contains(&node.digest) && !node.kind().is_dir())
+                && born().zip(began).is_some_and(|(born, began)| born < began)
+            {
+                self.doubts.older.insert(change.path.to_string_lossy().into());
+            }
             let (first, last) = (self.before.get(change.path), self.after.get(change.path));
+            self.doubts
+                .partial
+                .extend((first != last && last != change.before).then(|| change.path.to_string_lossy().into()));
             let first = if first != last && last == change.before { first } else { change.before };
             let differs = first != change.after;
             self.before.set(change.path, first.filter(|_| differs));
@@ -125,7 +168,7 @@ impl Task {
         let view = self.gate.view()?;
         let workspace = &self.origin.workspace;
         let writes = view.access(workspace) == Access::Write || view.writable().any(|path| path.starts_with(workspace));
-        self.presence.replace(Some(Presence { file: None, shared: false }));
+        self.presence.replace(Some(Presence::default()));
         if writes { self.open_record().or_else(|error| self.do_without_record(error)) } else { Ok(()) }
     }
 
@@ -133,10 +176,7 @@ impl Task {
         let (home, id) = (&self.home, &self.origin.id);
         home.folder(WORKSPACES)?;
         let (latest, own) = (workspace_file(home, &self.origin.workspace), open_file(home, id));
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(&latest).at(&latest)?;
-        let shared = file.try_lock().is_err() || (own.exists() && !names(&file, id));
-        file.lock_shared().and_then(|()| file.write_all_at(id.as_bytes(), 0)).at(&latest)?;
-        self.presence.replace(Some(Presence { file: Some(file), shared }));
+        self.presence.replace(Some(Presence::enter(home, &self.origin, own.exists())?));
         if own.exists() {
             return Ok(());
         }
@@ -153,10 +193,8 @@ impl Task {
         if !self.records_changes() || !own.exists() {
             return Ok(());
         }
-        let is_shared = |Presence { file, shared }: &Presence| {
-            *shared || file.as_ref().is_some_and(|file| !names(file, &self.origin.id))
-        };
-        self.close_record(&own, presence.as_ref().is_some_and(is_shared)).or_else(|error| self.do_without_record(error))
+        self.close_record(&own, presence.is_none_or(|presence| presence.is_shared()))
+            .or_else(|error| self.do_without_record(error))
     }
 
     fn close_record(&self, own: &Path, shared: bool) -> Result<()> {
@@ -169,17 +207,18 @@ impl Task {
         }
         let record = Record::read(&file)?;
         let mut changes = record.changes(&store)?;
-        changes.add(&before, &after);
+        changes.add(home, &self.state(), &before, &after);
         let trees = Some([store.put_tree(&changes.before)?, store.put_tree(&changes.after)?]);
         store.sync()?;
-        let record = Record { trees, shared: shared || record.shared, ..record };
+        let record = Record { trees, doubts: Doubts { shared: shared || changes.doubts.shared, ..changes.doubts } };
         save(&file, &serde_json::to_vec(&record).at(&file)?)?.sync_data().at(&file)?;
         save(&latest, &after.to_bytes())?;
         fs::remove_file(own).at(own)
     }
 
     fn do_without_record(&self, error: Error) -> Result<()> {
-        let record = Record { missing: Some(error.to_string()), ..Record::default() };
+        let mut record = Record::read(&record_file(&self.home, &self.origin.id)).unwrap_or_default();
+        record.doubts.missing = Some(error.to_string());
         save(&record_file(&self.home, &self.origin.id), &serde_json::to_vec(&record).at(FOLDER)?)?;
         optional(fs::remove_file(open_file(&self.home, &self.origin.id))).at(FOLDER)?;
         let is_wanted = self.home.config.record_limit.0 > 0;
@@ -189,9 +228,4 @@ impl Task {
             Ok(())
         }
     }
-}
-
-fn names(file: &File, id: &str) -> bool {
-    let mut found = vec![0; id.len()];
-    file.read_exact_at(&mut found, 0).is_ok() && found == id.as_bytes()
 }

@@ -85,6 +85,9 @@ pub fn after(home: &Home, store: &Store, state: &State, before: &Tree) -> Result
     };
     let hidden = before.iter().filter(|(path, _)| after.get(path).is_none()).filter_map(|(path, _)| still_there(path));
     after.0.append(&mut note(store, workspace, hidden.collect(), before, room)?.0);
+    if before.changes(&after).iter().any(|change| change.path.ends_with(walk::IGNORE_FILE)) {
+        after.0.append(&mut note(store, workspace, newly_hidden(store, workspace, before, &after), before, room)?.0);
+    }
     let lost_rules =
         before.iter().filter(|(path, node)| path.ends_with(walk::IGNORE_FILE) && after.get(path) != Some(*node));
     for (file, node) in lost_rules.collect::<Vec<_>>() {
@@ -97,4 +100,22 @@ pub fn after(home: &Home, store: &Store, state: &State, before: &Tree) -> Result
         });
     }
     Ok(after)
+}
+
+/// New files that only a changed rule leaves out. A new folder that is left out, as a build's is, stays out.
+fn newly_hidden(store: &Store, workspace: &Path, before: &Tree, after: &Tree) -> Vec<(OsString, Metadata)> {
+    let inner = |path: &Path| path.strip_prefix(workspace).unwrap_or(path).to_owned();
+    let earlier_rules = |folder: &Path| match folder == workspace || before.get(inner(folder)).is_some() {
+        true => walk::rules_given(
+            folder,
+            before.get(inner(&folder.join(walk::IGNORE_FILE))).and_then(|node| store.get(node.digest).ok()),
+        ),
+        false => walk::rules_of(folder),
+    };
+    let wanted = |entry: &walkdir::DirEntry| match (entry.file_type(), after.get(inner(entry.path()))) {
+        (kind, known) if kind.is_dir() => known.is_some(),
+        (kind, known) => known.is_none() && (kind.is_file() || kind.is_symlink()) && entry.file_name() != ".git",
+    };
+    let found = walk::unignored_by(workspace, wanted, earlier_rules).filter(|entry| !entry.file_type().is_dir());
+    found.filter_map(|entry| Some((inner(entry.path()).into(), entry.path().symlink_metadata().ok()?))).collect()
 }

@@ -24,6 +24,7 @@ pub struct Undone {
     /// Each path, with `restored` or `removed`.
     pub files: Vec<(PathBuf, &'static str)>,
     pub kept: Option<PathBuf>,
+    pub notes: Vec<String>,
 }
 
 /// `only` are paths from the workspace. With none, it is all or nothing.
@@ -36,17 +37,16 @@ pub fn undo(home: &Home, id: &str, only: &[PathBuf]) -> Result<Undone> {
         return Err(Error::fault(cause)
             .hint(format!("`eva diff {id}` shows them all, and after `eva stop {id}` they can be undone")));
     }
-    let (Changes { before, after, shared }, workspace) = (Changes::of(home, &store, &state)?, &state.origin.workspace);
+    let (Changes { before, after, doubts }, workspace) = (Changes::of(home, &store, &state)?, &state.origin.workspace);
     let mut changes = before.changes(&after);
     if let Some(path) = only.iter().find(|path| !changes.iter().any(|change| change.path.starts_with(path))) {
         return Err(Error::usage(format!("this task did not change {}", workspace.join(path).display())));
-    } else if shared && only.is_empty() && !changes.is_empty() {
-        let cause = "another task worked in this workspace meanwhile, and some of these changes may be its own";
-        return Err(
-            Error::fault(cause).hint(format!("see `eva diff {id}`, then name the paths to undo, or the workspace"))
-        );
+    } else if doubts.shared && only.is_empty() && !changes.is_empty() {
+        return Err(Error::fault(super::SHARED)
+            .hint(format!("see `eva diff {id}`, then name the paths to undo, or the workspace")));
     }
     changes.retain(|change| only.is_empty() || only.iter().any(|path| change.path.starts_with(path)));
+    changes.retain(|change| change.before.is_some() || !doubts.older.contains(&*change.path.to_string_lossy()));
     let due = check(&store, workspace, changes)?;
     let is_file = |node: &Option<Node>| node.is_some_and(|node| !node.kind().is_dir());
     let kept = home.path.join(KEPT).join(id).join(crate::units::new_id());
@@ -62,14 +62,26 @@ pub fn undo(home: &Home, id: &str, only: &[PathBuf]) -> Result<Undone> {
         let event = Emitted::own("/task/undone", json!({"id": id, "files": files.len(), "kept": kept}));
         Entry::of(&state.origin, HomeEvent::Emitted(event)).publish(home)?;
     }
+    take_back(&store, workspace, &due)?;
+    Ok(Undone { files, kept, notes: super::Doubts { shared: false, ..doubts }.notes() })
+}
+
+fn take_back(store: &Store, workspace: &Path, due: &[Change]) -> Result<()> {
     for Change { path, before, after } in due.iter().rev() {
         if let Some(now) = after.filter(|now| before.is_none_or(|old| old.kind().is_dir() != now.kind().is_dir())) {
             remove(&workspace.join(path), now, before.is_some()).at(path)?;
         }
     }
-    due.iter()
-        .try_for_each(|change| change.before.map_or(Ok(()), |old| old.place(&store, &workspace.join(change.path))))?;
-    Ok(Undone { files, kept })
+    due.iter().try_for_each(|change| change.before.map_or(Ok(()), |old| old.place(store, &workspace.join(change.path))))
+}
+
+/// Takes a task's changes out of a copy of its workspace, whatever has become of those files since.
+pub fn rewind_copy(home: &Home, state: &State, copy: &Path) -> Result<()> {
+    let store = Store::open(home)?;
+    let Changes { before, after, .. } = Changes::of(home, &store, state)?;
+    let mut changes = before.changes(&after);
+    changes.retain(|change| change.before.is_some() || copy.join(change.path).symlink_metadata().is_ok());
+    take_back(&store, copy, &changes)
 }
 
 /// The changes that still stand, each with what is there now. Refuses if any cannot be undone.
