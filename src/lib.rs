@@ -36,6 +36,8 @@ pub mod home;
 
 pub mod error;
 pub mod folder;
+#[cfg(test)]
+mod fuzz;
 pub mod pattern;
 pub mod text;
 pub mod units;

@@ -4,6 +4,8 @@ pub mod catalog;
 mod chat;
 pub mod embed;
 mod fault;
+#[cfg(test)]
+mod fuzz;
 pub mod http;
 mod messages;
 mod request;

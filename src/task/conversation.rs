@@ -219,3 +219,67 @@ impl Conversation {
         self.turns.iter_mut().filter_map(|turn| if let Turn::Assistant(reply) = turn { Some(reply) } else { None })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_compaction_is_a_valid_conversation_with_all_that_the_caller_said() {
+        for mut random in crate::fuzz::rounds() {
+            let (mut talk, mut said) = (Conversation::default(), Vec::new());
+            for seq in 0..random.u64(1..40) {
+                let replies = talk
+                    .turns
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, turn)| matches!(turn, Turn::Assistant(_)))
+                    .map(|(at, _)| at);
+                let before = random.choice(Vec::from_iter(replies.chain([talk.turns.len()]))).unwrap();
+                let call = |at| Call { id: format!("{seq}-{at}"), name: "shell".into(), arguments: Value::Null };
+                match (talk.next(), random.u8(..6)) {
+                    (next, kind) if seq == 0 || kind == 0 || matches!(next, Next::Answer(_)) => {
+                        said.push(seq.to_string());
+                        talk.say(Text { text: seq.to_string(), lasting: true });
+                    }
+                    (Next::Call(Call { id, .. }), _) => talk.add_result(ToolResult {
+                        id,
+                        seq,
+                        text: "x".repeat(random.usize(..800)),
+                        image: None,
+                        ended: Ended::Ok,
+                    }),
+                    (_, 1) => talk.rewrite(Rewrite::Results { before }, "/task".as_ref(), &[]),
+                    (_, 2) => talk.rewrite(Rewrite::Summary { before, text: "So far.".into() }, "/task".as_ref(), &[]),
+                    _ => talk.turns.push(Turn::Assistant(Reply {
+                        calls: (0..random.u8(..3)).map(call).collect(),
+                        ..Reply::default()
+                    })),
+                }
+            }
+            let mut heard = Vec::new();
+            for (at, turn) in talk.turns.iter().enumerate() {
+                let Turn::User(inputs) = turn else {
+                    assert_eq!(at % 2, 1);
+                    continue;
+                };
+                let calls = if let Some(Turn::Assistant(reply)) = at.checked_sub(1).map(|at| &talk.turns[at]) {
+                    &reply.calls[..]
+                } else {
+                    &[]
+                };
+                assert!(
+                    at % 2 == 0
+                        && inputs
+                            .results
+                            .iter()
+                            .map(|result| &result.id)
+                            .eq(calls.iter().map(|call| &call.id).take(inputs.results.len()))
+                );
+                assert!(inputs.results.len() == calls.len() || at + 1 == talk.turns.len());
+                heard.extend(inputs.texts.iter().filter(|text| text.lasting).map(|text| text.text.clone()));
+            }
+            assert_eq!(heard, said);
+        }
+    }
+}

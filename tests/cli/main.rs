@@ -14,6 +14,7 @@ mod context;
 mod crash;
 mod evolve;
 mod examples;
+mod formats;
 mod harness;
 mod journal;
 mod knowledge;
