@@ -145,6 +145,18 @@ pub fn open_file(path: &Path) -> io::Result<File> {
     Folder::open(folder)?.read(name)
 }
 
+/// Writes a file that a person has named. It may lie in a workspace, so it replaces any link or FIFO of that name.
+pub fn write_named(file: &Path, text: &str) -> crate::error::Result<()> {
+    let whole = std::path::absolute(file).input_at(file)?;
+    match whole.parent().zip(whole.file_name()).filter(|_| !whole.starts_with("/dev")) {
+        Some((folder, name)) => {
+            Folder::open(&resolve(folder).path).and_then(|folder| folder.replace(name, text.as_bytes(), None)).map(drop)
+        }
+        None => fs::write(file, text),
+    }
+    .input_at(file)
+}
+
 /// What one of eva's own folders holds, if it exists.
 pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
@@ -159,7 +171,23 @@ pub fn private(parent: &Path, prefix: &str) -> crate::error::Result<tempfile::Te
 /// Removes whatever is at a path of eva's own, and follows no link.
 pub fn remove_all(path: &Path) -> crate::error::Result<()> {
     let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
-    optional(if is_folder { fs::remove_dir_all(path) } else { fs::remove_file(path) }).at(path).map(drop)
+    let remove = || if is_folder { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    // Tools such as go leave folders that their owner may not change.
+    let open_up = || {
+        walkdir::WalkDir::new(path)
+            .follow_root_links(false)
+            .into_iter()
+            .flatten()
+            .filter(|entry| entry.file_type().is_dir())
+            .for_each(|entry| make_changeable(entry.path()))
+    };
+    optional(remove().or_else(|_| (open_up(), remove()).1)).at(path).map(drop)
+}
+
+/// Lets the owner of a folder, at a path without links, add and remove entries.
+pub fn make_changeable(folder: &Path) {
+    let with_owner = |found: fs::Metadata| std::os::unix::fs::PermissionsExt::from_mode(found.mode() | 0o700);
+    let _ = Folder::open(folder).and_then(|folder| folder.0.set_permissions(with_owner(folder.0.metadata()?)));
 }
 
 /// Copies a file with its mode, or a link as a link, to a new name.

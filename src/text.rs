@@ -35,6 +35,13 @@ pub fn read(source: impl Read, limit: u64) -> io::Result<String> {
     Ok(if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") })
 }
 
+/// The last bytes of a log, whatever they are.
+pub fn read_end(mut file: File, bytes: u64) -> io::Result<String> {
+    let start = file.metadata()?.len().saturating_sub(bytes);
+    io::Seek::seek(&mut file, io::SeekFrom::Start(start))?;
+    Ok(String::from_utf8_lossy(&read_bytes(file.take(bytes), bytes)?).into())
+}
+
 /// Reads a settings file that may be absent.
 pub fn read_optional(path: &Path) -> io::Result<Option<String>> {
     optional(File::open(path))?.map(|file| read(file, SETTINGS_LIMIT)).transpose()

@@ -24,7 +24,7 @@ use crate::text::optional;
 /// The archive's first entry.
 pub const LABEL: &str = "eva-backup.json";
 /// Keys, and what can be built again or means something only to running processes.
-const LEFT_OUT: &str = "catalogues backups reflect.log upgrade.json gc index.lock search.lock evolve.lock format.lock upgrade.lock cluster.lock";
+const LEFT_OUT: &str = "catalogues backups undone reflect.log upgrade.json gc index.lock search.lock evolve.lock format.lock upgrade.lock cluster.lock";
 
 #[derive(Serialize, Deserialize)]
 pub struct Label {

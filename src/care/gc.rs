@@ -22,7 +22,7 @@ use crate::task::index::{self, Listed};
 use crate::task::state::State;
 
 /// The folders with an entry for each task, named by its id.
-const BY_TASK: [&str; 6] = [changes::PRESENT, "journal", "ledgers", "mail", changes::FOLDER, undo::KEPT];
+const BY_TASK: [&str; 5] = [changes::PRESENT, "journal", "ledgers", "mail", changes::FOLDER];
 /// So many trees are locked, recorded and removed together.
 const BATCH: usize = 200;
 
@@ -63,7 +63,12 @@ pub fn run(home: &Home, options: Options) -> Result<Swept> {
             sweep.remove(&path)?;
         }
     }
-    for path in entries(&home.path.join(changes::WORKSPACES)).filter(|path| sweep.is_old(path)).collect::<Vec<_>>() {
+    for path in [changes::WORKSPACES, undo::KEPT]
+        .iter()
+        .flat_map(|folder| entries(&home.path.join(folder)))
+        .filter(|path| sweep.is_old(path))
+        .collect::<Vec<_>>()
+    {
         sweep.remove(&path)?;
     }
     sweep.generations(&tasks, &log)?;

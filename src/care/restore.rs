@@ -56,7 +56,8 @@ pub(super) fn unpack(file: &Path, to: &Path, user: &Path, wanted: impl Fn(&Path)
 fn first_datum(home: &Home) -> Option<PathBuf> {
     let is_data = |entry: &walkdir::DirEntry| {
         let inner = entry.path().strip_prefix(&home.path).unwrap_or(entry.path());
-        inner != Path::new(format::FILE) && (!is_left_out(inner) || inner.starts_with("backups"))
+        inner != Path::new(format::FILE)
+            && (!is_left_out(inner) || inner.starts_with("backups") || inner.starts_with("undone"))
     };
     let entries = walkdir::WalkDir::new(&home.path).min_depth(1).into_iter().filter_entry(is_data).flatten();
     // A journal that has only its first line holds nothing.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::output::{self, Format};
-use crate::error::{At, Result};
+use crate::error::Result;
 use crate::home::Home;
 use crate::report::{self, Tree};
 use crate::task::index;
@@ -23,7 +23,7 @@ pub fn run(home: &Home, Arguments { task, out, format }: Arguments) -> Result<u8
     let mut tree = Tree::read(home, &index::find(home, &task)?)?;
     output::print(tree.members.iter().filter(|_| format.json).map(|member| serde_json::json!(member)))?;
     if let Some(file) = out {
-        std::fs::write(&file, report::render(home, &mut tree)?).input_at(file)?;
+        crate::folder::write_named(&file, &report::render(home, &mut tree)?)?;
     }
     Ok(0)
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use super::output;
-use crate::error::{At, Result};
+use crate::error::Result;
 use crate::harness::pack;
 use crate::harness::scratch::{Outcome, Runner};
 use crate::home::Home;
@@ -75,7 +75,7 @@ pub fn run(home: &Home, Arguments { paths, policy, junit, jobs }: Arguments) -> 
     let summary =
         format!("\ntest result: {word}. {} passed; {failed} failed; in {:.2?}", packs.len() - failed, began.elapsed());
     output::print(reports.into_iter().chain([summary]))?;
-    junit.iter().try_for_each(|file| std::fs::write(file, as_junit(&outcomes)).input_at(file))?;
+    junit.iter().try_for_each(|file| crate::folder::write_named(file, &as_junit(&outcomes)))?;
     let errors = outcomes.iter().filter_map(|(_, outcome)| outcome.verdict.as_ref().err());
     Ok(errors.map(|error| error.exit_code()).max().unwrap_or((failed > 0).into()))
 }

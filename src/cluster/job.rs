@@ -127,10 +127,8 @@ impl Job {
     /// Why it has ended before it was through, by Slurm's word and its own.
     pub fn describe(&self, queued: Option<&Queued>) -> String {
         let log = crate::folder::open_file(&self.relay.folder.join(order::LOG))
-            .and_then(|file| crate::text::read_bytes(file, 1 << 20));
-        let said = match log
-            .map(|bytes| crate::text::one_line(crate::text::tail(&String::from_utf8_lossy(&bytes), 500), 500))
-        {
+            .and_then(|file| crate::text::read_end(file, 500));
+        let said = match log.map(|said| crate::text::one_line(&said, 1000)) {
             Ok(said) if said.is_empty() => String::new(),
             Ok(said) => format!(": {said}"),
             Err(_) if queued.is_some_and(|queued| queued.state == "FAILED") => {

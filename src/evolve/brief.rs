@@ -74,7 +74,7 @@ Under `reflection`, say what is repeated, what worked and what failed. Then prop
 and cite that in `reason`. To propose nothing, give `reflection` alone.
 - skills: by name (lower case and hyphens), the way to do one job. A task is offered a skill when its input shares words with the \
 `description`, and then loads the `instructions`. Put the working commands there, or in scripts under `files` (path to text), which the \
-agent is told where to find. Under an existing name, the files that you give replace those of the same path, and its others stay. `files` should have a `check.sh`: it runs in a copy \
+agent is told where to find; its commands start in its own workspace. Loading costs a step, so a skill must save more than one. Under an existing name, the files that you give replace those of the same path, and its others stay. `files` should have a `check.sh`: it runs in a copy \
 of the skill's folder, with no network and none of the workspace's files, and must exit with 0.
 - rules: by name, a sentence of at most {rule_bytes} bytes. Every task of every project pays for each, so prefer a skill.
 - capabilities: by name, Luau source that starts with a comment on its purpose and arguments, and defines `function run(arguments)`. \
@@ -130,9 +130,9 @@ fn account(home: &Home, Run { task, feedback, .. }: &Run) -> Option<String> {
             format!(
                 "- {} {}\n  {:?}: {}",
                 call.name,
-                one_line(&call.arguments.to_string(), 700),
+                clip(&call.arguments.to_string(), 700, "cut"),
                 result.ended,
-                one_line(&result.text, 240)
+                serde_json::json!(clip(result.text.trim_end(), 240, "cut"))
             )
         }));
     }

@@ -13,6 +13,8 @@ use crate::sandbox::git::{Named, Repository};
 use crate::sandbox::project::Surroundings;
 use crate::sandbox::{Access, Level, Plan, View, cargo, system};
 
+/// Each is a mount.
+const MOST_NEIGHBOURS: usize = 256;
 const DEFAULT_PROCESSES: u64 = 2048;
 const DEFAULT_MEMORY: u64 = 8 << 30;
 
@@ -90,6 +92,16 @@ pub fn plan(chain: &Chain, place: &Place, scratch: &Path, home: &Home) -> Plan {
             .chain(repository.iter().map(|repository| &repository.common))
             .for_each(|path| view.cap(path, Access::Read));
     }
+    let is_in_reach = |dir: &PathBuf| {
+        view.is_exposed(dir)
+            && view.access(dir) == Access::Write
+            && !place.cwd.starts_with(dir)
+            && !place.task_dirs.iter().any(|own| own.starts_with(dir))
+    };
+    let is_a_tasks = |dir: &PathBuf| dir.join("status.json").exists() && resolve(dir).links.is_empty();
+    let neighbours: Vec<_> =
+        home.neighbours().into_iter().filter(is_in_reach).filter(is_a_tasks).take(MOST_NEIGHBOURS).collect();
+    neighbours.iter().for_each(|dir| view.cap(dir, Access::Read));
     view.set(scratch, Access::Write);
 
     let sources = chain.0.iter().flat_map(|policy| policy.sources.clone());

@@ -6,6 +6,7 @@ pub mod database;
 mod env;
 pub mod format;
 pub mod generation;
+mod neighbours;
 pub mod outpost;
 pub mod secrets;
 pub mod stage;

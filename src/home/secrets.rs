@@ -67,6 +67,10 @@ impl Secrets {
         self.0.iter().fold(text, |text, (value, mask)| text.replace(mask, value))
     }
 
+    pub fn occur_in_bytes(&self, bytes: &[u8]) -> bool {
+        self.0.iter().any(|(value, _)| memchr::memmem::find(bytes, value.as_bytes()).is_some())
+    }
+
     /// Whether a JSON text may have a secret in it.
     pub fn occur_in(&self, json: &str) -> bool {
         self.0.iter().any(|(value, _)| json.contains(Value::from(value.as_str()).to_string().trim_matches('"')))

@@ -71,8 +71,8 @@ impl Store {
     pub fn put(&self, bytes: &[u8]) -> Result<Digest> {
         let digest = Digest::of(bytes);
         let path = self.path(digest);
-        let masked = str::from_utf8(bytes).ok().map(|text| self.secrets.mask(text));
-        let bytes = masked.as_ref().map_or(bytes, |text| text.as_bytes());
+        let masked = self.secrets.occur_in_bytes(bytes).then(|| rewrite(bytes, |text| self.secrets.mask(text).into()));
+        let bytes = masked.as_deref().unwrap_or(bytes);
         // A loss of power can leave a copy short.
         if !path.metadata().is_ok_and(|found| found.len() == bytes.len() as u64) {
             let mut draft = tempfile::NamedTempFile::new_in(&self.folder).at(&self.folder)?;
@@ -89,7 +89,7 @@ impl Store {
         if Digest::of(&bytes) == digest {
             return Ok(bytes);
         }
-        let unmasked = String::from_utf8(bytes).ok().map(|text| self.secrets.unmask(text).into_bytes());
+        let unmasked = Some(rewrite(&bytes, |text| self.secrets.unmask(text.into())));
         unmasked
             .filter(|bytes| Digest::of(bytes) == digest)
             .ok_or("is damaged, or had a key that is not set now")
@@ -115,6 +115,14 @@ impl Store {
         }
         .at(&self.folder)
     }
+}
+
+/// Changes the runs of text among any bytes.
+fn rewrite(bytes: &[u8], change: impl Fn(&str) -> String) -> Vec<u8> {
+    bytes
+        .utf8_chunks()
+        .flat_map(|chunk| change(chunk.valid()).into_bytes().into_iter().chain(chunk.invalid().iter().copied()))
+        .collect()
 }
 
 /// Syncs the file system that has this folder.

@@ -94,6 +94,7 @@ impl Task {
             dir.remove(dir::RESULT)?;
             dir.remove(dir::STATUS)?;
             dir.remove(dir::OUTPUT)?;
+            origin.lineage.ancestors.is_empty().then(|| home.add_neighbour(&dir.path)).transpose()?;
         }
         new_input.map(|input| dir.write(dir::INPUT, input.as_bytes())).transpose()?;
         match new_spec.as_deref() {

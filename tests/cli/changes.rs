@@ -16,12 +16,12 @@ impl World {
 #[test]
 fn undo_puts_back_every_kind_of_change_and_keeps_what_it_undid() {
     for (world, setup) in World::at_each_level().zip(["git init -q", "true"]) {
-        world.sh(&format!("{setup}; mkdir -p gone/deep; seq 9 > a; printf 'x\\ry\\r\\n' > crlf; echo x > gone/deep/b; echo x > mode; echo x > was-file; ln -s a link; printf '\\0\\377' > 'bin ary'"));
+        world.sh(&format!("{setup}; mkdir -p gone/deep; seq 9 > a; printf 'x\\ry\\r\\n' > crlf; echo x > gone/deep/b; printf 'a\\rb\\n' > mode; echo x > was-file; ln -s a link; printf '\\0\\377' > 'bin ary'"));
         let before = world.sh(LISTING);
-        world.shell("sed -i s/5/five/ a; echo y >> crlf; rm -r gone was-file; chmod +x mode; mkdir was-file new; echo made > new/c; touch was-file/d; ln -sf mode link; printf '\\0' >> bin*", &[]);
+        world.shell("sed -i s/5/five/ a; echo y >> crlf; rm -r gone was-file; printf x >> mode; chmod +x mode; mkdir was-file new; echo made > new/c; touch was-file/d; chmod 555 new; rm crlf; mkfifo crlf; ln -sf mode link; printf '\\0' >> bin*", &[]);
         let expected = "changed a,changed bin ary,changed crlf,deleted gone/deep/b,changed link,changed mode,added new/c,deleted was-file,added was-file/d";
         assert_eq!(world.changed().join(","), expected);
-        world.sh(&format!("{EVA} diff ../task a crlf gone new mode | git apply --reverse --check"));
+        world.sh(&format!("{EVA} diff ../task a gone new mode | git apply --reverse --check"));
         assert_eq!(world.eva(&["undo", world.dir()]).code, 0);
         assert_eq!((world.sh(LISTING), world.sh("cat ../home/undone/*/*/new/c")), (before, "made".into()));
         assert_has(&world.eva(&["undo", world.dir()]).stderr, &["nothing to undo"]);
@@ -130,7 +130,7 @@ fn a_task_in_a_folder_beneath_makes_undo_ask_for_paths() {
 #[test]
 fn a_key_in_a_file_stays_out_of_the_home_and_comes_back() {
     let world = World::new();
-    put(world.work.join("settings"), format!("key = {KEY}"));
+    put(world.work.join("settings"), [b"\xff ", KEY.as_bytes()].concat());
     world.shell("rm settings", &[]);
     world.sh(&format!("! grep -r {KEY} ../home; {EVA} undo ../task; grep {KEY} settings"));
 }

@@ -3,7 +3,7 @@
 mod board;
 mod view;
 
-use std::io::{IsTerminal, Read, Seek, SeekFrom};
+use std::io::IsTerminal;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -97,10 +97,9 @@ impl Top {
     fn details(&self) -> (String, String) {
         let Some(Line { id, dir: place, name, now, .. }) = self.chosen() else { return Default::default() };
         let account = place.as_ref().and_then(|place| {
-            let (mut file, mut end) = (crate::folder::open_file(&place.join(dir::OUTPUT)).ok()?, Vec::new());
-            file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(8000))).ok()?;
-            file.take(8000).read_to_end(&mut end).ok()?;
-            Some(String::from_utf8_lossy(&end).replace(account::ROUND_END, ""))
+            let end =
+                crate::folder::open_file(&place.join(dir::OUTPUT)).and_then(|file| crate::text::read_end(file, 8000));
+            Some(end.ok()?.replace(account::ROUND_END, ""))
         });
         (format!("{id}  {}", place.unwrap_or_default().display()), account.unwrap_or(format!("{name}\n{now}")))
     }

@@ -21,7 +21,9 @@ fn entries<'a>(home: &'a Home, state: &'a State) -> impl Iterator<Item = (OsStri
         _ if entry.file_name() == ".git" => false,
         kind if kind.is_dir() => {
             let path = entry.path();
-            path != home.path && path != state.origin.dir && !crate::task::dir::is_task_dir(path)
+            path != home.path
+                && path != state.origin.dir
+                && !(crate::task::dir::is_task_dir(path) && crate::task::index::find(home, path).is_ok())
         }
         kind => kind.is_file() || kind.is_symlink(),
     };

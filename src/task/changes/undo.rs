@@ -50,7 +50,9 @@ pub fn undo(home: &Home, id: &str, only: &[PathBuf]) -> Result<Undone> {
     let due = check(&store, workspace, changes)?;
     let is_file = |node: &Option<Node>| node.is_some_and(|node| !node.kind().is_dir());
     let kept = home.path.join(KEPT).join(id).join(crate::units::new_id());
-    for change in due.iter().filter(|change| is_file(&change.after)) {
+    for change in
+        due.iter().filter(|change| change.after.is_some_and(|node| node.kind().is_file() || node.kind().is_symlink()))
+    {
         crate::folder::copy(&workspace.join(change.path), &kept.join(change.path)).at(change.path)?;
     }
     let kept = kept.exists().then(|| sync_all_at(&kept).at(&kept).map(|()| kept.clone())).transpose()?;
@@ -67,6 +69,9 @@ pub fn undo(home: &Home, id: &str, only: &[PathBuf]) -> Result<Undone> {
 }
 
 fn take_back(store: &Store, workspace: &Path, due: &[Change]) -> Result<()> {
+    due.iter()
+        .filter(|change| change.after.is_some_and(|node| node.kind().is_dir()))
+        .for_each(|change| crate::folder::make_changeable(&workspace.join(change.path)));
     for Change { path, before, after } in due.iter().rev() {
         if let Some(now) = after.filter(|now| before.is_none_or(|old| old.kind().is_dir() != now.kind().is_dir())) {
             remove(&workspace.join(path), now, before.is_some()).at(path)?;
