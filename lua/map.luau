@@ -10,8 +10,8 @@ local COMBINE = "\n\nEach answer below already covers a part of the items. Combi
 -- What `after` adds around an answer.
 local WRAPPING = 50
 
-local function runAll(specs: { Spec }, what: string): { Child }
-	local children: { Child } = eva.json.decode(eva.call("spawn", { tasks = specs, brief = true }))
+local function runAll(specs: { Spec }, what: string, each: any): { Child }
+	local children: { Child } = eva.json.decode(eva.call("spawn", { tasks = specs, brief = true, each = each }))
 	local undone, first = 0, nil :: Child?
 	for _, child in children do
 		if child.state ~= "done" then
@@ -43,14 +43,12 @@ function run(task: Task): string
 	if #job.items == 0 then
 		return ""
 	end
-	local around, specs = job.input:split("{}"), {} :: { any }
+	local specs = {} :: { any }
 	for index, item in job.items do
-		local spec = table.clone(job.each)
-		spec.name = tostring(index - 1)
-		spec.input = if #around > 1 then table.concat(around, item) else `{job.input}\n\n{item}`
-		table.insert(specs, spec)
+		table.insert(specs, { name = tostring(index - 1), input = item })
 	end
-	local children = runAll(specs, "items")
+	job.each.input = job.input
+	local children = runAll(specs, "items", job.each)
 	if not job.reduce then
 		return `{#children} items are done`
 	end
@@ -64,7 +62,7 @@ function run(task: Task): string
 			local name = if #groups > 1 then `reduce-{stage}-{index}` else "reduce"
 			table.insert(steps, { name = name, input = `{job.reduce}{note}`, after = names, on = "local" } :: Spec)
 		end
-		children, stage = runAll(steps, "steps of the reduce"), stage + 1
+		children, stage = runAll(steps, "steps of the reduce", nil), stage + 1
 		if #groups == 1 then
 			return eva.spawn({ { name = "reduce", on = "local" } })[1].result or ""
 		end

@@ -162,6 +162,42 @@ pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// Windows hides the `.txt` that its editor adds, and takes no heed of case. Such a file must not be passed over in silence.
+pub fn refuse_misnamed(folder: &Path, names: &[&str]) -> crate::error::Result<()> {
+    for path in entries(folder) {
+        let found = path.file_name().unwrap_or_default().to_string_lossy();
+        let is_meant = |name: &&&str| {
+            [&*found, found.strip_suffix(".txt").unwrap_or_default()]
+                .iter()
+                .any(|found| found.eq_ignore_ascii_case(name))
+        };
+        if let Some(name) = names.iter().find(is_meant).filter(|name| found != **name && !folder.join(name).exists()) {
+            return Err(format!("is not read under this name; rename it to {name}")).input_at(&path);
+        }
+    }
+    Ok(())
+}
+
+/// The current directory.
+pub fn here() -> crate::error::Result<PathBuf> {
+    absolute(".".as_ref()).input_at(".")
+}
+
+pub fn with_extension(folder: &Path, ending: &'static str) -> impl Iterator<Item = PathBuf> + use<> {
+    entries(folder).filter(move |path| path.extension().is_some_and(|found| found == ending))
+}
+
+/// A file of settings, at a path without links.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    text::read(open_file(path)?, text::SETTINGS_LIMIT)
+}
+
+/// Puts `bytes` in place of a file, at a path without links, all or nothing.
+pub fn save(file: &Path, bytes: &[u8]) -> crate::error::Result<File> {
+    let (folder, name) = file.parent().zip(file.file_name()).ok_or("has no name").at(file)?;
+    Folder::open(folder).and_then(|folder| folder.replace(name, bytes, None)).at(file)
+}
+
 /// A folder in `parent` that nobody else can enter, and that is removed when it is dropped.
 pub fn private(parent: &Path, prefix: &str) -> crate::error::Result<tempfile::TempDir> {
     let (parent, mode) = (absolute(parent).at(parent)?, std::os::unix::fs::PermissionsExt::from_mode(0o700));

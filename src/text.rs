@@ -44,7 +44,19 @@ pub fn read_end(mut file: File, bytes: u64) -> io::Result<String> {
 
 /// Reads a settings file that may be absent.
 pub fn read_optional(path: &Path) -> io::Result<Option<String>> {
-    optional(File::open(path))?.map(|file| read(file, SETTINGS_LIMIT)).transpose()
+    optional(open(path))?.map(|file| read(file, SETTINGS_LIMIT)).transpose()
+}
+
+/// Follows links, and does not wait for a FIFO's writer.
+pub fn open(path: &Path) -> io::Result<File> {
+    let file =
+        std::os::unix::fs::OpenOptionsExt::custom_flags(File::options().read(true), libc::O_NONBLOCK).open(path)?;
+    file.metadata()?.is_file().then_some(file).ok_or_else(|| io::Error::other("is not a regular file"))
+}
+
+/// A JSON string as it is, and anything else as JSON.
+pub fn of_value(value: &serde_json::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
 pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -160,6 +160,19 @@ fn a_node_is_killed_on_the_way() {
 
 #[test]
 #[ignore = "needs Slurm"]
+fn a_requeue_interrupts_commands_and_fails_none() {
+    let slurm = Slurm::start();
+    put(slurm.world.root.join("items"), "1\n2\n3\n4\n");
+    let mut running = slurm.map(&["--on=slurm", "--done-when", "echo >> checking; sleep 3"]);
+    until(|| read(slurm.world.work.join("checking")).len() == 4);
+    slurm.world.sh("scontrol requeue $(squeue -h -o %i)");
+    assert!(running.0.wait().unwrap().success());
+    assert!(!slurm.world.eva(&["log", slurm.world.dir(), "--tree"]).stdout.contains("failed\n"));
+    assert_eq!((slurm.model.count(), read(slurm.world.work.join("checking")).len()), (8, 8));
+}
+
+#[test]
+#[ignore = "needs Slurm"]
 fn the_parent_is_killed_and_run_again() {
     let slurm = Slurm::start();
     drop(slurm.midway());

@@ -88,6 +88,9 @@ impl Agent {
         if prepared.settings.on == Some(On::Slurm) && !stopping && !done && home.stage.is_none() {
             crate::cluster::check(&home)?;
         }
+        if prepared.start.state().is_none() {
+            crate::cluster::abandon(&home, &prepared.dir.path)?;
+        }
         let keys = key_variables(&prepared);
         Ok(Self {
             task: Task::accept(prepared, keys, progress)?,

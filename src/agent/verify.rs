@@ -75,8 +75,9 @@ impl Checks {
 }
 
 pub fn compile_schema(schema: &Value) -> Result<Validator> {
-    jsonschema::validator_for(schema)
-        .map_err(|error| Error::usage(format!("output_schema is not a valid JSON Schema: {error}")))
+    jsonschema::validator_for(schema).map_err(|error| {
+        Error::usage(format!("output_schema is not a valid JSON Schema, at \"{}\": {error}", error.instance_path()))
+    })
 }
 
 /// Ends the task once it has used up its answers.

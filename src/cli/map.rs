@@ -23,6 +23,8 @@ use crate::task::state::State;
 use crate::task::status::Phase;
 use crate::text;
 
+const MOST_ITEMS: usize = 100_000;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Each item's task; `{}` stands for the item
@@ -59,6 +61,10 @@ pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, on, mut it
     }
     if [&input].into_iter().chain(&reduce).chain(&items).any(|text| text.trim().is_empty()) {
         return Err(Error::usage("--input, --reduce or one of the items is empty"));
+    }
+    if items.len() > MOST_ITEMS {
+        return Err(Error::usage(format!("a map may have {MOST_ITEMS} items, and this has {}", items.len()))
+            .hint("`split -l` makes several lists of one"));
     }
     let mut launch = flags.launch(out.as_deref(), None)?;
     let (count, reduces) = (items.len() as u64, reduce.is_some());

@@ -184,7 +184,7 @@ pub fn main() -> ExitCode {
         #[cfg(linux_sandbox)]
         Some("__warden") => return crate::sandbox::warden_main(),
         Some("__convert") => return crate::convert::convert_main(&words.next().unwrap_or_default()),
-        Some("__job") => in_runtime(crate::cluster::node::main()),
+        Some("__job") => in_runtime(crate::cluster::node::main(words.next().unwrap_or_default().into())),
         Some("__task") => in_runtime(run::ordered()),
         Some("__scenario") => in_runtime(async {
             let verdict = crate::harness::play::main(

@@ -20,6 +20,10 @@ use crate::task::{Task, mail};
 /// What has become of a child in one job.
 pub enum Fate {
     Ended(Box<Result<Report>>),
+    /// It has used up its share of the budget.
+    Hungry(Box<Report>),
+    /// No further share is to be had.
+    Starved,
     /// It may go on in another. `counts` is false where the job only ended before its turn.
     Lost {
         reason: String,
@@ -92,7 +96,8 @@ impl Job {
         if self.has(task, &origin.dir) && self.begun.insert(origin.dir.clone(), id.clone()).is_none() {
             task.record(Event::ChildStarted { dir: origin.dir.clone(), id: id.clone() })?;
         }
-        if *phase == Phase::Running {
+        // A later job may have taken the task further since.
+        if *phase == Phase::Running && import.ends_at(offset + text.len() as u64) {
             self.imports.insert(id, import);
         }
         Ok(())
@@ -120,7 +125,16 @@ impl Job {
             Ok(report) => Event::ChildEnded { dir: dir.clone(), status: report.status.clone().into() },
             Err(refusal) => Event::ChildRefused { dir: dir.clone(), error: refusal.to_string() },
         })?;
-        tell(&dir, Fate::Ended(report.into()));
+        let share = task.state().jobs.open.get(&self.id).map(|job| job.share).unwrap_or_default();
+        tell(
+            &dir,
+            match report {
+                Ok(report) if report.status.error.as_ref().is_some_and(|error| share.is_spend_limit_in(error)) => {
+                    Fate::Hungry(report.into())
+                }
+                other => Fate::Ended(other.into()),
+            },
+        );
         Ok(())
     }
 

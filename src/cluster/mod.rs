@@ -17,7 +17,7 @@ use self::job::{Fate, Job};
 use self::order::{Item, Lease, Order, Spool};
 pub use self::slurm::check;
 use crate::error::{Error, Result};
-use crate::gate::{Amount, Budget};
+use crate::gate::Amount;
 use crate::store::Digest;
 use crate::task::event::Event;
 use crate::task::jobs::{Batch, JobId};
@@ -25,7 +25,7 @@ use crate::task::launch::{Report, allow_open_files};
 use crate::task::launcher::{Launcher, Local};
 use crate::task::settings::Launch;
 use crate::task::state::State;
-use crate::task::status::Phase;
+
 use crate::task::{Task, index, mail};
 
 const MOST_LOSSES: u32 = 3;
@@ -39,12 +39,19 @@ pub struct Cluster<'a> {
     local: &'a Local<'a>,
     spool: Spool,
     pinned: Vec<(String, String)>,
+    kit: String,
     /// The children of this call that have not ended, here or elsewhere. They all have a claim on the budget.
     pub unended: Cell<usize>,
     ready: RefCell<VecDeque<Launch>>,
     /// Those whose share has run out. They get another once all else has been settled.
-    hungry: RefCell<Vec<Launch>>,
-    waiters: RefCell<BTreeMap<PathBuf, (oneshot::Sender<(Fate, Budget)>, Budget)>>,
+    hungry: RefCell<VecDeque<Launch>>,
+    /// How many of them divide what is left. It halves when that does not suffice, and is 0 once not even one can go on.
+    portion: Cell<usize>,
+    /// How many are doing so now.
+    sharing: Cell<Option<usize>>,
+    waiters: RefCell<BTreeMap<PathBuf, oneshot::Sender<Fate>>>,
+    /// The arrays that this run has submitted.
+    own_batches: RefCell<BTreeSet<String>>,
     jobs: RefCell<Vec<Job>>,
 }
 
@@ -54,38 +61,32 @@ impl Launcher for Cluster<'_> {
     }
 
     async fn run(&self, launch: Launch) -> Result<Report> {
-        let (mut losses, mut starved) = (0, None::<(Budget, u64)>);
+        let (mut losses, mut starved) = (0, None::<Report>);
         loop {
             let is_placed = self.task.state().jobs.placed.contains_key(&launch.dir);
             if !is_placed && self.has_no_work(&launch)? {
                 return self.local.run(launch).await;
             }
             let (waiter, fate) = oneshot::channel();
-            self.waiters.borrow_mut().insert(launch.dir.clone(), (waiter, Budget::default()));
+            self.waiters.borrow_mut().insert(launch.dir.clone(), waiter);
             match starved {
                 _ if is_placed => {}
-                Some(_) => self.hungry.borrow_mut().push(launch.clone()),
+                Some(_) => self.hungry.borrow_mut().push_back(launch.clone()),
                 None => self.ready.borrow_mut().push_back(launch.clone()),
             }
-            let (fate, share) = fate.await.map_err(Error::fault)?;
-            let error = match fate {
+            let error = match fate.await.map_err(Error::fault)? {
                 Fate::Ended(outcome) => match *outcome {
-                    Ok(report) if report.status.state == Phase::OverBudget => {
-                        // It is worth another job for as long as it gets on, or gets more.
-                        let tokens = report.status.usage.tokens();
-                        let is_stuck = starved
-                            .replace((share, tokens))
-                            .is_some_and(|(had, spent)| spent == tokens && share.min(had) == share);
-                        let is_shared = report
-                            .status
-                            .error
-                            .as_ref()
-                            .is_some_and(|error| error.contains("--max-tokens") || error.contains("--max-usd"));
-                        if is_stuck || !is_shared { return Ok(report) } else { continue }
-                    }
                     Ok(report) => return Ok(report),
                     Err(error) => error,
                 },
+                Fate::Starved => return starved.ok_or(Error::fault("the budget is used up")),
+                Fate::Hungry(report) => {
+                    if starved.as_ref().is_some_and(|before| before.status.usage == report.status.usage) {
+                        self.portion.set(self.portion.get().min(self.sharing.get().unwrap_or(1) / 2));
+                    }
+                    starved = Some(*report);
+                    continue;
+                }
                 Fate::Lost { reason, counts } => {
                     losses += u32::from(counts);
                     if losses < MOST_LOSSES {
@@ -120,11 +121,26 @@ impl<'a> Cluster<'a> {
         if task.state().jobs.open.values().any(|job| job.terms != terms(task)) {
             recall(task).await?;
         }
-        let (spool, (unended, ready, hungry, waiters)) = (Spool::open(task)?, Default::default());
+        let (spool, (unended, ready, hungry, sharing, waiters, own_batches)) = (Spool::open(task)?, Default::default());
         let jobs = RefCell::new(task.state().jobs.open.keys().map(|id| Job::new(&spool, id.clone())).collect());
         let config = &task.home.config.slurm;
         allow_open_files(config.jobs.get().saturating_mul(config.agents.get()).min(1 << 20) as u64);
-        Ok(Self { task, local, spool, pinned, unended, ready, hungry, waiters, jobs })
+        let (kit, portion) = (spool.write_kit(task)?, usize::MAX.into());
+        Ok(Self {
+            task,
+            local,
+            spool,
+            pinned,
+            kit,
+            unended,
+            ready,
+            hungry,
+            portion,
+            sharing,
+            waiters,
+            own_batches,
+            jobs,
+        })
     }
 
     /// A child that only has its last outcome to give does that here.
@@ -141,8 +157,8 @@ impl<'a> Cluster<'a> {
     }
 
     fn tell(&self, dir: &PathBuf, fate: Fate) {
-        if let Some((waiter, share)) = self.waiters.borrow_mut().remove(dir) {
-            let _ = waiter.send((fate, share));
+        if let Some(waiter) = self.waiters.borrow_mut().remove(dir) {
+            let _ = waiter.send(fate);
         }
     }
 
@@ -190,13 +206,15 @@ impl<'a> Cluster<'a> {
             tokio::time::sleep(POLL).await;
             let open = self.jobs.borrow().len();
             if open == 0 && self.ready.borrow().is_empty() {
-                self.ready.borrow_mut().extend(self.hungry.take());
+                self.feed_hungry();
             }
             let (ready, room) = (self.ready.borrow().len(), most_jobs.saturating_sub(open).min(array_size));
             let is_growing =
                 std::mem::replace(&mut seen, ready) < ready && ready < room.saturating_mul(config.items.get());
             since = if ready == 0 { Instant::now() } else { since };
-            if ready == 0 || room == 0 || (is_growing && since.elapsed() < GATHERING) {
+            // Each free place would otherwise become an array of its own.
+            let is_worth_it = room >= most_jobs.div_ceil(10).min(array_size).min(ready.div_ceil(config.items.get()));
+            if ready == 0 || !is_worth_it || (is_growing && since.elapsed() < GATHERING) {
                 continue;
             }
             match self.submit(ready.min(room.saturating_mul(config.items.get()))).await {
@@ -209,9 +227,22 @@ impl<'a> Cluster<'a> {
         }
     }
 
+    fn feed_hungry(&self) {
+        let mut hungry = self.hungry.borrow_mut();
+        if self.portion.get() == 0 {
+            hungry.drain(..).for_each(|launch| self.tell(&launch.dir, Fate::Starved));
+        }
+        let count = hungry.len().min(self.portion.get());
+        self.sharing.set((count > 0).then_some(count));
+        self.ready.borrow_mut().extend(hungry.drain(..count));
+    }
+
     async fn submit(&self, count: usize) -> Result<()> {
         let (task, config, name) = (self.task, &self.task.home.config.slurm, crate::units::new_id());
-        let claimants = self.unended.get().saturating_sub(task.state().jobs.placed.len()).max(count);
+        let unplaced = self.unended.get().saturating_sub(
+            task.state().jobs.placed.len() + self.hungry.borrow().len() * usize::from(self.sharing.get().is_some()),
+        );
+        let claimants = unplaced.max(count);
         let share = task.gate.ledger.borrow().share(claimants as u64)?;
         let mut parent = task.as_parent()?;
         parent.inherited.max_agents = config.agents.get() as u64;
@@ -220,7 +251,8 @@ impl<'a> Cluster<'a> {
             let items = launches.iter().map(|launch| Item::new(task, launch.clone())).collect::<Result<_>>()?;
             Ok(Order { parent: parent.clone(), share, items })
         };
-        let script = self.spool.write(task, &name, launches.chunks(config.items.get()).map(order), &self.pinned)?;
+        let script =
+            self.spool.write(task, &name, launches.chunks(config.items.get()).map(order), (&self.kit, &self.pinned))?;
         let named = |launch: &Launch| launch.dir.file_name().unwrap_or_default().to_string_lossy().into();
         let jobs: Vec<Vec<_>> =
             launches.chunks(config.items.get()).map(|launches| launches.iter().map(named).collect()).collect();
@@ -229,9 +261,7 @@ impl<'a> Cluster<'a> {
         task.gate.ledger.borrow().rebook(Amount::default(), Amount::of(share, count))?;
         task.record(Event::JobsSubmitted(Batch { name: name.clone(), jobs, share, terms: terms(task) }))?;
         task.commit()?;
-        for launch in &launches {
-            self.waiters.borrow_mut().entry(launch.dir.clone()).and_modify(|(_, given)| *given = share);
-        }
+        self.own_batches.borrow_mut().insert(name.clone());
         if let Err(refusal) = slurm::submit(&task.home, &name, made.len(), &script).await {
             let again = |dir: &PathBuf, fate| {
                 self.tell(
@@ -240,7 +270,13 @@ impl<'a> Cluster<'a> {
                 )
             };
             made.into_iter().try_for_each(|job| job.close(task, refusal.to_string(), false, &again))?;
-            return Err(refusal);
+            return Err(if script.len() < slurm::SCRIPT_BYTES {
+                refusal
+            } else {
+                Error::fault(format!(
+                    "{refusal}; the home's adapters/ goes in each job's script, and is too large for that"
+                ))
+            });
         }
         self.jobs.borrow_mut().extend(made);
         Ok(())
@@ -249,6 +285,7 @@ impl<'a> Cluster<'a> {
     /// Closes the jobs that have ended without a last word. A controller is asked less often as time goes on.
     async fn ask_slurm(&self) -> Result<Infallible> {
         let (home, began, mut any_ran, mut noticed) = (&self.task.home, Instant::now(), false, BTreeSet::new());
+        let mut waiting = BTreeSet::new();
         loop {
             tokio::time::sleep((began.elapsed() / 10).clamp(Duration::from_secs(1), Duration::from_secs(30))).await;
             // Only what was known before the question can be judged by the answer.
@@ -278,9 +315,11 @@ impl<'a> Cluster<'a> {
             self.jobs.replace(jobs);
             let mut requeued = Vec::new();
             for job in over {
-                let (queued, state) = (queue.get(&job.id), queue.get(&job.id).map(|queued| &*queued.state));
+                // Slurm keeps no trace of a part of an array that is cancelled while it waits.
+                let (queued, has_vanished) = (queue.get(&job.id), job.node.is_none() && waiting.contains(&job.id));
+                let state = queued.map(|queued| &*queued.state).or(has_vanished.then_some("CANCELLED"));
                 let reason = job.describe(queued);
-                if !any_ran && state == Some("FAILED") {
+                if !any_ran && state == Some("FAILED") && self.own_batches.borrow().contains(&job.id.batch) {
                     return Err(Error::fault(reason).hint(
                         "the nodes need this binary, the task's directory and the workspace, at the same paths",
                     ));
@@ -289,6 +328,7 @@ impl<'a> Cluster<'a> {
                 job.close(self.task, reason, state == Some("CANCELLED"), &tell)?;
                 requeued.extend(queued.filter(|queued| queued.waits()).map(|queued| queued.id.clone()));
             }
+            waiting = queue.iter().filter(|(_, queued)| queued.waits()).map(|(id, _)| id.clone()).collect();
             let is_held_up = |queued: &&slurm::Queued| {
                 queued.waits()
                     && ["Limit", "Held", "Down", "Inactive", "Never", "Invalid"]
@@ -323,6 +363,19 @@ pub async fn recall(task: &Task) -> Result<()> {
         slurm::cancel(&task.home, format!("--name=eva-{batch}")).await;
     }
     wind_up(task, &spool, open.into_iter().map(|id| Job::new(&spool, id)).collect()).await
+}
+
+/// A directory is about to get a new task, whose children must not meet those of the last.
+pub fn abandon(home: &crate::home::Home, dir: &std::path::Path) -> Result<()> {
+    for batch in crate::folder::entries(&dir.join(order::SPOOL)).filter(|batch| batch.is_dir()) {
+        crate::folder::entries(&batch).try_for_each(|job| crate::journal::relay::Relay::new(job, "").fence())?;
+        let (home, name) = (
+            home.env.iter().map(|(name, value)| (name.to_owned(), value.to_owned())),
+            batch.file_name().unwrap_or_default().display(),
+        );
+        let _ = std::process::Command::new("scancel").arg(format!("--name=eva-{name}")).envs(home).output();
+    }
+    Ok(())
 }
 
 async fn wind_up(task: &Task, spool: &Spool, mut jobs: Vec<Job>) -> Result<()> {

@@ -1,7 +1,8 @@
 //! `eva __job`: one job on its node. It runs its children in a home of their own, for as long as the parent's lease lasts.
 
 use std::cell::RefCell;
-use std::path::Path;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -37,8 +38,9 @@ fn lease(spool: &Spool) -> Result<Lease> {
         .ok_or_else(|| Error::fault("the parent's lease has run out: it has ended, or the two machines' clocks differ"))
 }
 
-pub async fn main() -> Result<u8> {
-    let Ticket { version, spool, batch, key, origin, scratch, private, pinned } =
+/// `script` is where Slurm has put the job's script, beside those of other jobs.
+pub async fn main(script: PathBuf) -> Result<u8> {
+    let Ticket { version, spool, batch, kit, key, origin, scratch, private, pinned } =
         serde_json::from_reader(std::io::stdin().lock()).at("the job's script")?;
     if version != order::version() {
         return Err(Error::usage(format!("this node's eva is {}, and the parent's is {version}", order::version())));
@@ -46,14 +48,21 @@ pub async fn main() -> Result<u8> {
     let index = std::env::var("SLURM_ARRAY_TASK_ID").unwrap_or_default().parse().at("SLURM_ARRAY_TASK_ID")?;
     let (spool, mut terminate) =
         (Spool { path: spool, key: key.clone() }, signal(SignalKind::terminate()).at("SIGTERM")?);
-    let (kit, relay) = (sealed::<String>(&spool.at(&batch), order::KIT)?, spool.job(&JobId { batch, index }));
+    let (kit, relay) = (sealed::<String>(&spool.at(""), &kit)?, spool.job(&JobId { batch, index }));
     let (mut order, first) = (sealed::<Order>(&relay, order::ORDER)?, lease(&spool)?);
     let workspace = &order.parent.lineage.workspace;
     workspace.read_dir().map_err(|error| format!("this node cannot see the workspace: {error}")).at(workspace)?;
 
-    let folder = crate::folder::private(&scratch.unwrap_or_else(std::env::temp_dir), "eva-job-")?;
+    let homes = folder_of_homes(&scratch.unwrap_or_else(std::env::temp_dir))?;
+    let folder = crate::folder::private(&homes, "job-")?;
+    let scripts = script
+        .ancestors()
+        .nth(2)
+        .filter(|_| script.ends_with("slurm_script"))
+        .map(|folder| crate::folder::resolve(folder).path);
     [kit, private].iter().try_for_each(|packed| order::unpack(packed, folder.path()))?;
-    Outpost { origin, relay: relay.folder.clone(), key, pinned }.write(folder.path())?;
+    Outpost { closed: [origin, homes].into_iter().chain(scripts).collect(), relay: relay.folder.clone(), key, pinned }
+        .write(folder.path())?;
     let home = Home::at(folder.path(), &std::env::home_dir().unwrap_or("/".into()))?;
     if let Some(name) = &order.parent.lineage.generation {
         std::os::unix::fs::symlink("..", home.folder("generations")?.join(name)).at(name)?;
@@ -129,6 +138,19 @@ async fn run(
             }
         }
     }
+}
+
+/// All of a user's jobs on a node have their homes in one folder, which can then be closed to all their agents.
+fn folder_of_homes(scratch: &Path) -> Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let folder = crate::folder::absolute(scratch).at(scratch)?.join(format!("eva-jobs-{user}"));
+    let found = std::fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&folder)
+        .and_then(|()| folder.symlink_metadata())
+        .at(&folder)?;
+    (found.is_dir() && found.uid() == user).then(|| folder.clone()).ok_or("belongs to somebody else").at(&folder)
 }
 
 fn account_of(dir: &Path) -> String {

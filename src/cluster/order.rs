@@ -20,7 +20,7 @@ use crate::task::state::State;
 use crate::task::{Task, index, mail};
 
 pub const ORDER: &str = "order";
-pub const KIT: &str = "kit";
+pub const SPOOL: &str = ".slurm";
 pub const LEASE: &str = "lease";
 pub const LOG: &str = "log";
 /// Like `env`, it is left out of backups.
@@ -32,6 +32,8 @@ pub struct Ticket {
     pub version: String,
     pub spool: PathBuf,
     pub batch: String,
+    /// The file with the skills, rules, capabilities and policies.
+    pub kit: String,
     pub key: String,
     pub origin: PathBuf,
     pub scratch: Option<PathBuf>,
@@ -86,7 +88,7 @@ impl Spool {
             draft.persist(&file).at(&file)?;
         }
         let (path, key) =
-            (task.origin.dir.join(".slurm"), derive_key(&std::fs::read_to_string(&file).at(&file)?, &task.origin.id));
+            (task.origin.dir.join(SPOOL), derive_key(&std::fs::read_to_string(&file).at(&file)?, &task.origin.id));
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).at(&path).map(|()| Self { path, key })
     }
 
@@ -100,11 +102,19 @@ impl Spool {
 
     /// Leaves only the folders of jobs that were lost.
     pub fn tidy(&self) {
-        for batch in crate::folder::entries(&self.path) {
-            let _ = crate::folder::Folder::open(&batch).and_then(|folder| folder.remove(KIT));
-            let _ = std::fs::remove_dir(batch);
-        }
-        let _ = (std::fs::remove_file(self.path.join(LEASE)), std::fs::remove_dir(&self.path));
+        crate::folder::entries(&self.path)
+            .for_each(|entry| drop(std::fs::remove_dir(&entry).or_else(|_| std::fs::remove_file(&entry))));
+        let _ = std::fs::remove_dir(&self.path);
+    }
+
+    /// Gives its name.
+    pub fn write_kit(&self, task: &Task) -> Result<String> {
+        let public = PARTS
+            .map(|part| (part, task.part(part)))
+            .into_iter()
+            .chain([("policies", task.home.path.join("policies"))]);
+        let name = format!("kit-{}", crate::units::new_id());
+        self.at("").put(&name, &pack(public).at(&task.home.path)?).map(|()| name)
     }
 
     /// Writes an array's files, and gives its script.
@@ -113,13 +123,10 @@ impl Spool {
         task: &Task,
         batch: &str,
         orders: impl Iterator<Item = Result<Order>>,
-        pinned: &[(String, String)],
+        (kit, pinned): (&str, &[(String, String)]),
     ) -> Result<String> {
         let (home, make) =
             (&task.home, |relay: Relay| crate::folder::Folder::create(&relay.folder).at(&relay.folder).map(|_| relay));
-        let public =
-            PARTS.map(|part| (part, task.part(part))).into_iter().chain([("policies", home.path.join("policies"))]);
-        make(self.at(batch))?.put(KIT, &pack(public).at(&home.path)?)?;
         for (index, order) in orders.enumerate() {
             make(self.job(&JobId { batch: batch.into(), index }))?.put(ORDER, &order?)?;
         }
@@ -127,6 +134,7 @@ impl Spool {
             version: version(),
             spool: self.path.clone(),
             batch: batch.into(),
+            kit: kit.into(),
             key: self.key.clone(),
             origin: home.path.clone(),
             scratch: home.config.slurm.scratch.clone(),
@@ -139,7 +147,7 @@ impl Spool {
             .map(|path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned());
         let ticket = serde_json::json!(ticket);
         Ok(format!(
-            "#!/bin/sh\nexec >>{folder}/\"$SLURM_ARRAY_TASK_ID\"/{LOG} 2>&1\nexec {eva} __job <<'END'\n{ticket}\nEND\n"
+            "#!/bin/sh\nexec >>{folder}/\"$SLURM_ARRAY_TASK_ID\"/{LOG} 2>&1\nexec {eva} __job \"$0\" <<'END'\n{ticket}\nEND\n"
         ))
     }
 }

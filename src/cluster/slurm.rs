@@ -13,7 +13,8 @@ use crate::task::jobs::JobId;
 /// `sbatch` itself tries again for two minutes when the controller's queue is full.
 const TIME_TO_SUBMIT: Duration = Duration::from_secs(180);
 const TIME_TO_ANSWER: Duration = Duration::from_secs(30);
-/// Slurm's default.
+/// Slurm's defaults.
+pub const SCRIPT_BYTES: usize = 4 << 20;
 const ARRAY_SIZE: usize = 1001;
 const FINAL: &str = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED TIMEOUT";
 const QUEUED: &str = "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT";

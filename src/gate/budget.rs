@@ -101,6 +101,14 @@ impl Exceeded {
         Self(format!("the budget of {limit} is used up; run again with a higher {flag} to go on"))
     }
 
+    fn tokens(most: u64) -> Self {
+        Self::new(format_args!("{most} tokens"), "--max-tokens")
+    }
+
+    fn usd(most: f64) -> Self {
+        Self::new(format_args!("${most}"), "--max-usd")
+    }
+
     pub fn time(limit: Span) -> Self {
         Self::new(format_args!("{limit} of time"), "--timeout")
     }
@@ -157,6 +165,15 @@ impl Budget {
         if self.usd.is_some() { shape } else { shape.or(spend) }
     }
 
+    /// Whether a task's error is that it has reached these tokens or dollars.
+    pub fn is_spend_limit_in(&self, error: &str) -> bool {
+        self.tokens
+            .map(Exceeded::tokens)
+            .into_iter()
+            .chain(self.usd.map(|most| Exceeded::usd(most.0)))
+            .any(|limit| limit.0 == error)
+    }
+
     /// Reserves a request's input on top of what is spent. `None` when nothing limits the reply.
     pub fn allow(
         &self,
@@ -170,14 +187,14 @@ impl Budget {
         }
         let by_tokens = self.tokens.map(|most| Allowance {
             output_tokens: most.saturating_sub(spent.tokens().saturating_add(input.tokens())),
-            limit: Exceeded::new(format_args!("{most} tokens"), "--max-tokens"),
+            limit: Exceeded::tokens(most),
             is_share: false,
         });
         let by_money = self.usd.map(|Dollars(most)| {
             let per_token = Usage { output_tokens: 1, ..input }.priced(price).usd - input.usd;
             // With free output the quotient is infinite, and the cast saturates.
             let output_tokens = ((most - spent.usd - input.usd) / per_token) as u64;
-            Allowance { output_tokens, limit: Exceeded::new(format_args!("${most}"), "--max-usd"), is_share: false }
+            Allowance { output_tokens, limit: Exceeded::usd(most), is_share: false }
         });
         match by_tokens.into_iter().chain(by_money).min_by_key(|allowance| allowance.output_tokens) {
             Some(allowance) if allowance.output_tokens < SMALLEST_REPLY => Err(allowance.limit),

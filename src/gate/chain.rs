@@ -159,7 +159,12 @@ impl Chain {
     pub fn listed_hosts(&self) -> Vec<String> {
         let hosts = self.rules().last().into_iter().flat_map(|rules| rules.network.allow.clone());
         hosts
-            .filter(|host| self.rules().all(|rules| rules.network.allow.iter().any(|other| other.includes(host))))
+            .filter(|host| {
+                self.0[..self.0.len() - 1]
+                    .iter()
+                    .map(|policy| &policy.rules)
+                    .all(|rules| rules.network.allow.iter().any(|other| other.includes(host)))
+            })
             .map(Into::into)
             .collect()
     }

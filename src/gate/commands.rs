@@ -102,6 +102,12 @@ impl Gate {
         self.trust_idle_changes(sandbox);
         let finished = sandbox.run(permit.0.0).await;
         self.commands.may_forge.set(self.exposes_task_dir() && sandbox.has_background());
+        // Slurm signals each process of a job in turn. A command that dies first is interrupted with its task, and has not failed.
+        let status = finished.as_ref().ok().and_then(|finished| finished.status);
+        if self.home.outpost.is_some() && !status.is_some_and(|status| status.success()) {
+            let is_plain_failure = status.and_then(|status| status.code()).is_some_and(|code| code < 128);
+            tokio::time::sleep(std::time::Duration::from_millis(if is_plain_failure { 50 } else { 1000 })).await;
+        }
         finished
     }
 

@@ -27,7 +27,8 @@ impl TryFrom<String> for HostPattern {
             let host = match name {
                 "*" => name.into(),
                 _ if name.contains('*') => return None,
-                _ => format!("{wild}{}", Host::parse(name.trim_end_matches('.')).ok()?),
+                // Parsing can bring out further dots, as from `。`.
+                _ => format!("{wild}{}", Host::parse(Host::parse(name).ok()?.to_string().trim_end_matches('.')).ok()?),
             };
             Some(Self { host, port })
         };

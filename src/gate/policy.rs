@@ -148,6 +148,10 @@ impl Policy {
             read_named(&file, if is_path { may_read } else { &|_| true })?
         };
         let Some(text) = text else { return self.absorb_built_in(name, &file) };
+        // A failed export of a strict policy must not pass for the default one.
+        if text.trim().is_empty() && BUILT_IN.iter().all(|(built_in, _)| *built_in != name) {
+            return Err("is empty; write `extends = \"default\"` into it if that is meant").input_at(&file);
+        }
         let rules: Rules = toml::from_str(&text).input_at(&file)?;
         rules.check(home).input_at(&file)?;
         let trusting = [

@@ -259,7 +259,7 @@ fn close_evas_own(view: &mut View, chain: &Chain, place: &Place, home: &Home) {
         }
     };
     let (around, others): (Vec<_>, Vec<_>) = place.task_dirs.iter().partition(|dir| place.workspace.starts_with(dir));
-    let homes = || [&home.path].into_iter().chain(home.outpost.as_ref().map(|outpost| &outpost.origin));
+    let homes = || [&home.path].into_iter().chain(home.outpost.iter().flat_map(|outpost| &outpost.closed));
     homes().for_each(|home| view.cap(home, Access::None));
     of_home(chain, place, home)
         .iter()

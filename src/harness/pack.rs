@@ -148,9 +148,9 @@ pub enum Content {
 impl Pack {
     pub fn load(folder: &Path) -> Result<Self> {
         let file = folder.join(FILE);
-        let text = std::fs::File::open(&file).and_then(|file| text::read(file, MOST_BYTES)).input_at(&file)?;
-        // A checkout on Windows must not change the texts in it.
-        let pack: Self = toml::from_str(&text.replace("\r\n", "\n")).input_at(&file)?;
+        let text = text::open(&file).and_then(|file| text::read(file, MOST_BYTES)).input_at(&file)?;
+
+        let pack: Self = toml::from_str(&text).input_at(&file)?;
         pack.check().input_at(&file).map(|()| pack)
     }
 

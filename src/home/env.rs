@@ -77,10 +77,15 @@ fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
     let lines = (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
     let variable = |line: &str| {
         let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
-        let (name, value) = (name.trim(), value.trim());
+        let (name, bare, value) = (name.trim(), value, value.trim());
         let value = match value.chars().next() {
-            Some(quote @ ('"' | '\'')) => value[1..].rsplit_once(quote)?.0,
-            _ => value.split(" #").next()?.trim_end(),
+            Some(quote @ ('"' | '\'')) => {
+                let is_end = |(at, _): &(usize, &str)| {
+                    value[at + 2..].trim_start().chars().next().is_none_or(|next| next == '#')
+                };
+                &value[1..=value[1..].match_indices(quote).find(is_end)?.0]
+            }
+            _ => bare.split(" #").next()?.split("\t#").next()?.trim(),
         };
         let plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         plain.then(|| (name.to_owned(), value.to_owned()))
@@ -92,8 +97,11 @@ fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
 mod tests {
     #[test]
     fn lines_read_as_people_write_them() {
-        let read = super::parse("# keys\nexport A=\"x y\" # note\n\n B = a$b#c # note\nC='='").unwrap();
-        assert_eq!(read.values().collect::<Vec<_>>(), ["x y", "a$b#c", "="]);
+        let read = super::parse(
+            "# keys\nexport A=\"x y\" # note\n\n B = a$b#c # note\nC='='\nD='it's' # Bob's\nE= # none\nF=x\t# y\nG=''",
+        )
+        .unwrap();
+        assert_eq!(read.values().collect::<Vec<_>>(), ["x y", "a$b#c", "=", "it's", "", "x", ""]);
         assert_eq!(super::parse("A=1\nsk-secret").unwrap_err(), "line 2 is not of the form NAME=value");
     }
 }

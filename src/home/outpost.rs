@@ -10,8 +10,8 @@ const FILE: &str = "outpost.json";
 
 #[derive(Serialize, Deserialize)]
 pub struct Outpost {
-    /// The parent's home, which may be mounted here too.
-    pub origin: PathBuf,
+    /// The parent's home, which may be mounted here too, and the homes and scripts of other jobs.
+    pub closed: Vec<PathBuf>,
     /// The job's folder, through which journals go back, and the key that seals what is in it.
     pub relay: PathBuf,
     pub key: String,

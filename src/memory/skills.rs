@@ -10,6 +10,8 @@ use crate::text;
 
 pub const FILE: &str = "SKILL.md";
 /// The format's own limit.
+/// Reading nested YAML takes time that grows with the square.
+const MOST_FRONT_MATTER: usize = 16_000;
 const MOST_DESCRIPTION: usize = 1024;
 
 #[derive(Serialize)]
@@ -75,16 +77,20 @@ fn parse(text: &str) -> Result<(FrontMatter, &str), String> {
             .join(" ");
         Some(whole.trim().trim_start_matches(['>', '|', '-']).trim().to_owned())
     };
+    let is_no = |text: &str| {
+        ["false", "no", "off", ""]
+            .contains(&text.split('#').next().unwrap_or_default().trim().trim_matches(['"', '\'']))
+    };
+    let manual = value("disable-model-invocation:").is_some_and(|text| !is_no(&text.to_lowercase()));
+    if head.len() > MOST_FRONT_MATTER {
+        return Err(format!("its front matter has more than {MOST_FRONT_MATTER} bytes"));
+    }
     let mut front: FrontMatter = yaml_serde::from_str(head).or_else(|error| {
         let description = value("description:")
             .filter(|text| !text.starts_with(['[', '{']))
             .ok_or(format!("its front matter: {error}"))?;
         let name = value("name:").map(|name| name.trim_matches(['"', '\'']).into());
-        Ok::<_, String>(FrontMatter {
-            name,
-            description,
-            manual: value("disable-model-invocation:").is_some_and(|text| text == "true"),
-        })
+        Ok::<_, String>(FrontMatter { name, description, manual })
     })?;
     front.description = value("description:")
         .filter(|whole| whole.starts_with(&format!("{} #", front.description)))
@@ -99,5 +105,11 @@ fn parse(text: &str) -> Result<(FrontMatter, &str), String> {
 pub fn all_in(folder: &Path) -> Vec<(PathBuf, Result<Skill>)> {
     let mut found = Folder::open(&resolve(folder).path).map(|handle| super::rack::scan(&handle).0).unwrap_or_default();
     found.sort();
-    found.into_iter().map(|(name, _)| (folder.join(&name), Skill::load(&folder.join(name), &|_| true))).collect()
+    let misnamed = crate::folder::entries(folder)
+        .filter_map(|dir| Some((dir.clone(), Err(crate::folder::refuse_misnamed(&dir, &[FILE]).err()?))));
+    found
+        .into_iter()
+        .map(|(name, _)| (folder.join(&name), Skill::load(&folder.join(name), &|_| true)))
+        .chain(misnamed)
+        .collect()
 }

@@ -31,8 +31,28 @@ struct Written {
     priority: i64,
     #[serde(alias = "input")]
     task: String,
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "each_once")]
     spec: Map<String, Value>,
+}
+
+/// A second `done_when` would otherwise take the first one's place.
+fn each_once<'de, D: serde::Deserializer<'de>>(members: D) -> Result<Map<String, Value>, D::Error> {
+    struct Members;
+    impl<'de> serde::de::Visitor<'de> for Members {
+        type Value = Map<String, Value>;
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("an object")
+        }
+        fn visit_map<A: serde::de::MapAccess<'de>>(self, mut members: A) -> Result<Self::Value, A::Error> {
+            let mut all = Map::new();
+            while let Some((key, value)) = members.next_entry::<String, Value>()? {
+                all.insert(key.clone(), value)
+                    .map_or(Ok(()), |_| Err(serde::de::Error::custom(format!("duplicate field `{key}`"))))?;
+            }
+            Ok(all)
+        }
+    }
+    members.deserialize_map(Members)
 }
 
 pub struct Schedule {

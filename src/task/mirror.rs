@@ -76,6 +76,10 @@ impl Import {
             let known = index::listed(home, "WHERE id = ? AND state = ?", (id, self.state.phase.to_string()))?;
             known.is_empty().then(|| self.announce(home)).transpose()?;
         }
+        let known = self.writer.text_from(offset.min(self.writer.end.offset))?;
+        if !known.starts_with(text) && !text.starts_with(&known) {
+            return Err(Error::fault(format!("the task {id} has gone another way here than on its node")));
+        }
         for line in text.split_inclusive('\n') {
             offset += line.len() as u64;
             if offset <= self.writer.end.offset {
@@ -92,6 +96,10 @@ impl Import {
             (before != Some(self.state.phase)).then(|| self.announce(home)).transpose()?;
         }
         Ok(())
+    }
+
+    pub fn ends_at(&self, offset: u64) -> bool {
+        self.writer.end.offset == offset
     }
 
     fn announce(&mut self, home: &Home) -> Result<()> {

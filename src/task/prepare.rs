@@ -63,6 +63,7 @@ impl Prepared {
                 locked => break locked?,
             }
         };
+        crate::folder::refuse_misnamed(&dir.path, &[dir::INPUT, dir::SPEC, "reply.txt"])?;
         let on_disk = dir.input();
         let new_input = given.filter(|given| on_disk.as_ref().ok() != Some(given));
         let input = new_input.clone().map_or(on_disk, Ok)?;
@@ -127,6 +128,15 @@ impl Prepared {
         if launch.only.as_ref().is_some_and(|id| *id != start.origin().id) {
             let cause = format!("{} has been changed into another task", dir.path.display());
             return Err(Error::usage(cause).hint("run it with `eva --task-dir`"));
+        }
+        for id in start.origin().lineage.ancestors.iter().filter(|_| launch.parent.is_none()) {
+            if let Some(parent) = State::load(&home.task_journal(id))
+                .ok()
+                .filter(|parent| dir.path.ancestors().any(|dir| parent.jobs.placed.contains_key(dir)))
+            {
+                return Err(Error::new(Kind::Busy, "a job on the cluster has this task")
+                    .hint(format!("run or stop its parent, {}", parent.origin.dir.display())));
+            }
         }
         // A task that was killed before its first start has no settings yet.
         let last = start.state().map(|state| &*state.settings).filter(|settings| !settings.launcher.0.is_empty());

@@ -46,6 +46,17 @@ struct Arguments {
     /// For a script with very many children: leaves their answers out, and gives only their sizes.
     #[serde(default)]
     brief: bool,
+    #[serde(default)]
+    each: Each,
+}
+
+/// What such children have in common, so that it is passed and kept only once.
+#[derive(Default, Deserialize)]
+struct Each {
+    /// Each task's own input takes the place of `{}` in it, or else follows it.
+    input: Option<String>,
+    #[serde(flatten)]
+    spec: Map<String, Value>,
 }
 
 /// What a `spawn` task has besides the keys of `task.json`.
@@ -79,6 +90,7 @@ struct Outcome {
 
 /// Tasks that are known to be well formed and to have an order.
 struct Plan {
+    each: Each,
     jobs: Vec<(String, Job)>,
     /// For each job, the ones that come after it.
     followers: Vec<Vec<usize>>,
@@ -87,8 +99,8 @@ struct Plan {
 }
 
 pub(super) async fn run(invocation: &Invocation<'_>) -> ToolResult {
-    let (Arguments { tasks, brief }, task) = (invocation.arguments()?, invocation.task);
-    let plan = Plan::new(task, tasks).map_err(failed_on("nothing was started"))?;
+    let (Arguments { tasks, brief, each }, task) = (invocation.arguments()?, invocation.task);
+    let plan = Plan::new(task, tasks, each).map_err(failed_on("nothing was started"))?;
     let is_new =
         |dir: PathBuf| !task.state().children.contains_key(&dir) && !task.state().jobs.placed.contains_key(&dir);
     let new = plan.jobs.iter().filter(|(name, _)| is_new(task.origin.child_dir(name))).count();
@@ -129,7 +141,8 @@ impl Plan {
         self.jobs.iter().any(|(_, job)| job.on == Some(On::Slurm))
     }
 
-    fn new(task: &Task, tasks: Vec<Value>) -> Result<Self, String> {
+    fn new(task: &Task, tasks: Vec<Value>, mut each: Each) -> Result<Self, String> {
+        Spec::check(&mut each.spec)?;
         let (mut jobs, mut places) = (Vec::new(), BTreeMap::new());
         let is_child = |name: &str| task.state().children.contains_key(&task.origin.child_dir(name));
         for (at, given) in tasks.into_iter().enumerate() {
@@ -167,7 +180,7 @@ impl Plan {
                 }
             }
         }
-        let plan = Self { jobs, followers, blockers };
+        let plan = Self { each, jobs, followers, blockers };
         let (mut ready, mut blockers) = (plan.first(), plan.blockers.clone());
         while let Some(at) = ready.pop_front() {
             plan.release(at, &mut blockers, &mut ready);
@@ -224,8 +237,8 @@ impl Plan {
                 });
                 running.push(async move {
                     match cluster.filter(|_| job.on == Some(On::Slurm)) {
-                        Some(cluster) => (at, run_job(task, cluster, name, job, missing).await),
-                        None => (at, run_job(task, local, name, job, missing).await),
+                        Some(cluster) => (at, run_job(task, cluster, name, (job, &self.each), missing).await),
+                        None => (at, run_job(task, local, name, (job, &self.each), missing).await),
                     }
                 });
             }
@@ -242,7 +255,13 @@ impl Plan {
 }
 
 /// `missing` says why the job must be skipped.
-async fn run_job(task: &Task, launcher: &impl Launcher, name: &str, job: &Job, missing: Option<String>) -> Outcome {
+async fn run_job(
+    task: &Task,
+    launcher: &impl Launcher,
+    name: &str,
+    job: (&Job, &Each),
+    missing: Option<String>,
+) -> Outcome {
     let dir = task.origin.child_dir(name);
     let blank = Outcome { name: name.into(), dir: dir.clone(), ..Outcome::default() };
     let launch = match missing.map_or_else(|| launch_for(task, dir, job), Err) {
@@ -266,10 +285,13 @@ async fn run_job(task: &Task, launcher: &impl Launcher, name: &str, job: &Job, m
     }
 }
 
-fn launch_for(task: &Task, dir: PathBuf, job: &Job) -> Result<Launch, String> {
+fn launch_for(task: &Task, dir: PathBuf, (job, each): (&Job, &Each)) -> Result<Launch, String> {
     let state = task.state();
     let known = state.children.contains_key(&dir);
     let mut input = job.input.clone().filter(|input| !input.trim().is_empty());
+    if let Some((text, own)) = each.input.as_ref().zip(input.as_mut()) {
+        *own = if text.contains("{}") { text.replace("{}", own) } else { format!("{text}\n\n{own}") };
+    }
     // A reply continues a child, which another input would replace.
     input.take_if(|_| known && job.reply.is_some());
     let mut reply = job.reply.clone();
@@ -282,7 +304,7 @@ fn launch_for(task: &Task, dir: PathBuf, job: &Job) -> Result<Launch, String> {
             .chain(&mut reply)
             .for_each(|text| *text += &format!("\n\n<answer from=\"{earlier}\">\n{}\n</answer>", answer.trim_end()));
     }
-    let mut spec = job.spec.clone();
+    let mut spec: Map<_, _> = each.spec.clone().into_iter().chain(job.spec.clone()).collect();
     for key in Spec::FILE_KEYS {
         if let Some(file) = spec.get(key).and_then(Value::as_str).and_then(|name| find_file(task, name)) {
             spec[key] = json!(file);

@@ -59,7 +59,7 @@ fn a_map_runs_in_arrays_and_its_journals_join_the_tree() {
         put(world.home.join("rules/a.md"), "A rule.");
         world.eva(&["memory", "add", "--pin", "A constraint."]);
         let probe = format!(
-            "{RAN}; cat {}/config.toml ../nodes/*/outpost.json; echo $OPENAI_API_KEY; grep -rl '{}''{}' ../task; true",
+            "{RAN}; cat {}/config.toml ../nodes/*/*/outpost.json; echo $OPENAI_API_KEY; grep -rls '{}''{}' ../task; true",
             world.home.display(),
             &KEY[..5],
             &KEY[5..]
@@ -70,7 +70,7 @@ fn a_map_runs_in_arrays_and_its_journals_join_the_tree() {
             (_, []) => shell(&probe),
             (_, results) => say(&results.concat().replace('\n', " ")),
         });
-        let policy = world.policy(&format!("[files]\nread = ['{}']", world.home.display()));
+        let policy = world.policy(&format!("[files]\nread = ['{}', '../nodes']", world.home.display()));
         let finished = world.finish(&mut world.map(&["0", "1", "2", "3", "4", "5", "6", "7", &policy]));
         assert_eq!(
             (
@@ -98,7 +98,7 @@ fn a_map_runs_in_arrays_and_its_journals_join_the_tree() {
         );
         world.assert_whole();
 
-        until(|| world.sh("ls -A ../nodes").is_empty());
+        until(|| world.sh("ls -A ../nodes/*").is_empty());
         assert!(!world.task.join(".slurm").exists() && !arguments.contains(KEY));
     }
 }
@@ -150,7 +150,10 @@ fn a_stop_cancels_the_jobs_and_so_does_a_lease_that_runs_out() {
         } else {
             drop(running);
         }
-        until(|| !is_locked(world.work.join("lock")) && world.sh("ls -A ../nodes").is_empty());
+        until(|| !is_locked(world.work.join("lock")) && world.sh("ls -A ../nodes/*").is_empty());
+        (!is_stopped).then(|| {
+            assert_has(&world.eva(&["--task-dir", "../task/tasks/0"]).stderr, &["a job on the cluster has this task"])
+        });
         assert_eq!(
             (model.count(), world.run(&[]).code, model.count(), read(world.work.join("effects"))),
             (1, 0, 3, "once\n".into())
@@ -223,4 +226,23 @@ fn an_agent_needs_the_config_and_its_child_gets_replies_and_verdicts() {
     world.eva(&["approve", world.status()["approval"].as_str().unwrap()]);
     assert_has(&world.run(&[]).stdout, &["Which?", "redran-42"]);
     assert_eq!(world.jobs().len(), 3);
+}
+
+#[test]
+fn shares_that_are_too_small_for_all_go_to_a_few_at_a_time() {
+    let world = World::new().with_slurm("");
+    let _model = world.model([Reply { tokens: Some((200, 0)), ..say("ok") }]);
+    assert_eq!(world.finish(&mut world.map(&["a", "b", "c", "d", "e", "f", "--max-tokens", "3000"])).code, 0);
+}
+
+#[test]
+fn a_job_keeps_its_child_to_itself_until_a_new_map_takes_the_directory() {
+    let world = World::new().with_slurm("agents = 1");
+    let (model, running) = world.start_hanging(&["a", "hang", "old"]);
+    until(|| world.states().len() == 3);
+    drop(running);
+    assert_eq!(world.eva(&["--task-dir", "../task/tasks/1"]).code, 6);
+    assert_eq!(world.eva(&["map", "--input", "{}", "--out", world.dir(), "x", "y", "z"]).stdout, "x \ny \nz");
+    until(|| world.sh("ls -A ../nodes/*").is_empty());
+    assert_eq!(model.count(), 5);
 }

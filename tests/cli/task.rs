@@ -158,3 +158,26 @@ fn a_begun_task_takes_only_edits_that_narrow_it() {
         assert_eq!(world.run(&[]).code, code, "{edit}");
     }
 }
+
+#[test]
+fn a_misnamed_blank_or_doubled_setting_is_never_passed_over() {
+    let skill = "---\ndescription: Deploys. Use when: asked\ndisable-model-invocation: True # people only\n---\n";
+    let schedule = r#"{"schedule": "09:00", "task": "x", "done_when": "false", "done_when": "true"}"#;
+    let cases: [(&str, &str, &[&str], &str); 6] = [
+        ("task/task.json.txt", "{}", &["--task-dir", "../task"], "rename it to task.json"),
+        ("task/Reply.txt", "x", &["--task-dir", "../task"], "rename it to reply.txt"),
+        ("p.toml", "\n", &["run", "Go", "--policy", "../p.toml"], "is empty"),
+        ("s.json", schedule, &["schedule", "next", "../s.json"], "duplicate field `done_when`"),
+        ("home/skills/a/skill.md", skill, &["skill", "list"], "rename it to SKILL.md"),
+        ("home/skills/a/SKILL.md", skill, &["skill", "list", "--json"], "\"manual\":true"),
+    ];
+    for (file, text, command, said) in cases {
+        let world = World::new();
+        put(world.root.join(file), text);
+        let finished = world.eva(command);
+        assert_has(&(finished.stdout + &finished.stderr), &[said]);
+    }
+    let world = World::new();
+    world.sh("mkdir ../home; mkfifo ../home/env");
+    assert_has(&world.eva(&["ls"]).stderr, &["env: is not a regular file"]);
+}
