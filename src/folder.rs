@@ -322,7 +322,7 @@ pub fn read_named(file: &Path, may_read: MayRead) -> crate::error::Result<Option
     if !may_read(&real) {
         return Err("denied: the parent task may not read this").input_at(file);
     }
-    optional(open_file(&real).and_then(|opened| text::read(opened, text::SETTINGS_LIMIT))).input_at(file)
+    optional(crate::folder::read_text(&real)).input_at(file)
 }
 
 /// Takes `.` and `..` out by the names alone, so that paths can be compared by their starts.

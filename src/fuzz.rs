@@ -150,7 +150,7 @@ fn a_host_pattern_survives_the_journal_and_a_chain_allows_only_what_each_link_do
 
 #[test]
 fn masking_leaves_no_shape_of_a_secret() {
-    use crate::home::secrets::{mask_secret_shapes, secret_shape};
+    use crate::home::shapes::{mask_secret_shapes, secret_shape};
     let samples = [
         "password = hunter2hunter2",
         "https://a:secret@b/",

@@ -2,43 +2,44 @@
 
 pub mod cli;
 
-pub mod care;
-pub mod report;
+mod care;
+mod report;
 
-pub mod evolve;
+mod evolve;
 
-pub mod harness;
+mod harness;
 
-pub mod reflect;
+mod reflect;
 
-pub mod agent;
+mod agent;
 
-pub mod adapter;
-pub mod script;
-pub mod tools;
+mod tools;
 
-pub mod cluster;
+mod adapter;
+mod cluster;
 
-pub mod memory;
+mod script;
 
-pub mod convert;
-pub mod model;
+mod memory;
 
-pub mod task;
+mod convert;
+mod model;
 
-pub mod gate;
+mod task;
+
+mod gate;
 
 pub mod journal;
-pub mod sandbox;
-pub mod store;
+mod sandbox;
+mod store;
 
 pub mod home;
 
-pub mod error;
-pub mod folder;
+mod error;
+mod folder;
 #[cfg(test)]
 mod fuzz;
-pub mod pattern;
-pub mod text;
-pub mod units;
-pub mod walk;
+mod pattern;
+mod text;
+mod units;
+mod walk;

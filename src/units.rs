@@ -87,6 +87,10 @@ pub fn since_epoch() -> Duration {
     Duration::from_micros(real.saturating_add_signed(AHEAD_MICROS.load(Ordering::Relaxed)))
 }
 
+pub fn seconds() -> f64 {
+    since_epoch().as_secs_f64()
+}
+
 /// A name that sorts by age: the time in milliseconds, then 32 random bits.
 pub fn new_id() -> String {
     let millis = since_epoch().as_millis();

@@ -47,7 +47,7 @@ pub(super) async fn call(adapter: &Adapter, _: &Permit<Use>, arguments: &Value, 
         for value in
             value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter(|value| !value.is_null())
         {
-            url.query_pairs_mut().append_pair(name, &value.as_str().map_or_else(|| value.to_string(), Into::into));
+            url.query_pairs_mut().append_pair(name, &crate::text::of_value(value));
         }
     }
     send(method, url, headers, has_body.then_some(arguments)).await.map(Into::into)

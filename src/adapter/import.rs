@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::manifest::{self, Manifest};
 use crate::error::{At, Result};
-use crate::home::secrets::secret_shape;
+use crate::home::shapes::secret_shape;
 use crate::home::{Env, Home};
 use crate::text;
 

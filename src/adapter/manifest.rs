@@ -79,6 +79,18 @@ pub fn folder(home: &Home) -> PathBuf {
 }
 
 /// The names of all that have a manifest, sorted.
+/// Those that load.
+pub fn all(home: &Home) -> impl Iterator<Item = Manifest> {
+    names(home).into_iter().filter_map(|name| Manifest::load(home, &name).ok()?)
+}
+
+/// What must be masked in anything that may leave the home: the providers' keys, and the adapters' secrets.
+pub fn all_secrets(home: &Home) -> crate::home::secrets::Secrets {
+    let names =
+        all(home).flat_map(|manifest| manifest.secret_names()).chain(crate::model::catalog::key_variables(home));
+    crate::home::secrets::Secrets::new(&home.env, &names.collect::<Vec<_>>(), |_| false)
+}
+
 pub fn names(home: &Home) -> Vec<String> {
     let entries = folder(home).read_dir().into_iter().flatten().flatten();
     let name = |entry: std::fs::DirEntry| Some(entry.file_name().to_str()?.strip_suffix(".toml")?.to_owned());

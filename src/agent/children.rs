@@ -16,7 +16,7 @@ pub async fn settle(task: &Task) -> Result<Option<String>, Halt> {
     let scripted = task.origin.script.is_some();
     let left_over = |dir: &PathBuf| scripted && task.state().children.get(dir).is_some_and(|child| !child.recent);
     for (_, id, _) in unheard(task).into_iter().filter(|(dir, _, approval)| approval.is_some() || left_over(dir)) {
-        let launch = Launch::resuming(&State::load(&task.home.task_journal(&id))?);
+        let launch = Launch::resuming(&State::of(&task.home, &id)?);
         task.start_child(&super::desk::admit(task).await?, launch)?;
     }
     task.join_children(false).await?;

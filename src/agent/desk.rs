@@ -208,7 +208,7 @@ async fn reply(task: &Task, state: &State, text: &str) -> Result<()> {
 fn descendant(task: &Task, name: &Path) -> Result<State> {
     let id = name.file_name().map(Path::new).and_then(|id| index::find_id(&task.home, id));
     let id = id.or_else(|| index::find(&task.home, &task.gate.locate(name).ok()?).ok());
-    let state = id.and_then(|id| State::load(&task.home.task_journal(&id)).ok());
+    let state = id.and_then(|id| State::of(&task.home, &id).ok());
     let state = state.filter(|state| state.origin.lineage.ancestors.contains(&task.origin.id));
     state.ok_or_else(|| Error::usage(format!("denied: {} is no descendant of this agent", name.display())))
 }

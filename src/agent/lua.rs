@@ -113,7 +113,7 @@ impl Host<'_> {
             "eva.log" => Value::Null,
             "eva.now" if let Some(stage) = &task.home.stage => json!(stage.now()?),
             "eva.now" => json!(crate::units::since_epoch().as_millis() as f64 / 1000.0),
-            "eva.idle" => json!(index::idle(&task.home, crate::units::since_epoch().as_secs_f64())?),
+            "eva.idle" => json!(index::idle(&task.home, crate::units::seconds())?),
             "eva.window" => json!(self.agent.models.window(task)?.unwrap_or(MODEST_WINDOW)),
             "eva.model" => return self.ask_model(call).await,
             _ => return tools::answer(task, &self.agent.adapters, call, Caller::Script).await,

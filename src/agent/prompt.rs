@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::error::Result;
-use crate::folder::{open_file, resolve};
+use crate::folder::resolve;
 use crate::home::generation::RULES;
 use crate::model::ToolSpec;
 use crate::sandbox::Access;
@@ -85,7 +85,7 @@ fn house_rules(task: &Task, file: &std::path::Path) -> Result<Option<String>> {
     }
     let real = resolve(file).path;
     let rules = match real == task.origin.workspace.join("AGENTS.md") || task.gate.access(&real)? > Access::None {
-        true => open_file(&real).and_then(|opened| text::read(opened, text::SETTINGS_LIMIT)),
+        true => crate::folder::read_text(&real),
         false => Err(std::io::Error::other("it is a link to what this task may not read")),
     };
     match rules {

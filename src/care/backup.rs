@@ -74,8 +74,7 @@ fn cut(home: &Home) -> Result<HashMap<PathBuf, (u64, Option<File>)>> {
     let _standstill = Writer::open(&home.journal())?;
     let tasks = entries(&home.path.join("journal"))
         .filter_map(|path| Some((path.clone(), (path.metadata().ok()?.len(), None))));
-    let books =
-        entries(&home.path.join("triggers")).filter(|path| path.extension().is_some_and(|ending| ending == "jsonl"));
+    let books = crate::folder::with_extension(&home.path.join("triggers"), "jsonl");
     let books: Vec<_> = books.collect();
     crate::task::launch::allow_open_files(books.len() as u64);
     let open = |path: PathBuf| {

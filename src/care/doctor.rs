@@ -11,7 +11,6 @@ use serde_json::json;
 use crate::adapter::manifest;
 use crate::agent::hands;
 use crate::error::{At, Error, Result};
-use crate::folder::entries;
 use crate::gate::Policy;
 use crate::home::Home;
 use crate::home::generation::SKILLS;
@@ -19,7 +18,7 @@ use crate::journal::Writer;
 use crate::model::{catalog, http};
 use crate::reflect::book::{Memory, id_of};
 use crate::reflect::schedule::{Schedule, is_schedule};
-use crate::reflect::{hub, letters, notice};
+use crate::reflect::{letters, notice};
 use crate::sandbox::Level;
 
 const LEAST_FREE: ByteSize = ByteSize::mb(500);
@@ -67,9 +66,7 @@ pub async fn examine(home: &Rc<Home>, mut tell: impl FnMut(Finding)) {
             "mend `notify` in config.toml, or set its variable in the home's `env` file",
         );
     }
-    for file in
-        entries(&home.path.join("policies")).filter(|file| file.extension().is_some_and(|ending| ending == "toml"))
-    {
+    for file in crate::folder::with_extension(&home.path.join("policies"), "toml") {
         if let Err(error) = Policy::load(&file.to_string_lossy(), &home.path, &home.user, home, &|_| true) {
             note("policy", Err(error), "mend the file");
         }
@@ -87,7 +84,7 @@ pub async fn examine(home: &Rc<Home>, mut tell: impl FnMut(Finding)) {
             format!("mend adapters/{name}.toml, install its program, or set its variables in the home's `env` file");
         note(&format!("adapter {name}"), answer.map_err(Error::fault), &cure);
     }
-    for file in hub::list(&["reflect", "schedules"].map(|folder| home.path.join(folder))) {
+    for file in crate::reflect::survey::list(&home.trigger_folders()) {
         let kind = if is_schedule(&file) { "schedule" } else { "trigger" };
         note(
             &format!("{kind} {}", file.file_name().unwrap_or_default().display()),

@@ -164,10 +164,8 @@ impl Sweep<'_> {
         }
         let ended =
             index::runs(home, "GROUP BY json ->> 'generation'", [])?.into_iter().map(|run| run.feedback.generation);
-        let open = tasks
-            .iter()
-            .filter(|task| task.state == "running")
-            .filter_map(|task| State::load(&home.task_journal(&task.id)).ok());
+        let open =
+            tasks.iter().filter(|task| task.state == "running").filter_map(|task| State::of(home, &task.id).ok());
         let used = ended
             .chain(open.map(|state| state.origin.lineage.generation.clone()))
             .chain([home.generation(), Some(CURRENT.into())]);

@@ -53,9 +53,7 @@ fn add_feedback(home: &Home) -> Result<()> {
     )?;
     let mut journal = Writer::open(&home.journal())?;
     // A damaged journal is the audit's to report, and must not keep the rest of the home shut.
-    for (time, state) in
-        ended.into_iter().filter_map(|task| Some((task.time, State::load(&home.task_journal(&task.id)).ok()?)))
-    {
+    for (time, state) in ended.into_iter().filter_map(|task| Some((task.time, State::of(home, &task.id).ok()?))) {
         let entry = Entry { time, ..Entry::of(&state.origin, HomeEvent::Feedback(state.feedback().into())) };
         journal.append(serde_json::to_string(&entry).at(home.journal())?)?;
     }

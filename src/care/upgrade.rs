@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use crate::error::{At, Error, Kind, Result};
@@ -69,7 +69,7 @@ async fn try_out(home: &Home, candidate: &Path) -> Result<String> {
     let known = super::backup::write(home, &backup)?;
     super::restore::restore(&Home::at(&copy, &home.user)?, &backup)?;
     let ask = async |arguments: &[&str]| {
-        let mut command = tokio::process::Command::from(Command::new(candidate));
+        let mut command = tokio::process::Command::new(candidate);
         command.args(arguments).env("EVA_HOME", &copy).stdin(Stdio::null()).kill_on_drop(true);
         let output =
             tokio::time::timeout(TIME_FOR_TRIAL, command.output()).await.at("its trial")?.at("it does not start")?;

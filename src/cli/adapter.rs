@@ -9,7 +9,7 @@ use super::output::{self, say};
 use crate::adapter::import::{self, Imported};
 use crate::adapter::manifest::{self, Manifest};
 use crate::agent::hands;
-use crate::error::{At, Error, Result};
+use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::home::generation::CAPABILITIES;
 use crate::text::one_line;
@@ -82,8 +82,7 @@ fn list(home: &Home, json: bool) -> Result<u8> {
 }
 
 async fn check(home: &Rc<Home>, names: Vec<String>, json: bool) -> Result<u8> {
-    let (all, cwd, mut code) =
-        (manifest::names_with(home, &home.live(CAPABILITIES)), crate::folder::absolute(".".as_ref()).input_at(".")?, 0);
+    let (all, cwd, mut code) = (manifest::names_with(home, &home.live(CAPABILITIES)), crate::folder::here()?, 0);
     if let Some(name) = names.iter().find(|name| !all.contains(name)) {
         return Err(Error::usage(format!("there is no {name}.toml in {}", manifest::folder(home).display())));
     }

@@ -39,7 +39,7 @@ impl Undo {
     fn find(&self, home: &Home) -> Result<(State, Vec<PathBuf>)> {
         let state = index::observe(home, &index::find(home, &self.task)?)?;
         let workspace = &state.origin.workspace;
-        let here = absolute(".".as_ref()).ok().filter(|here| here.starts_with(workspace)).unwrap_or(workspace.clone());
+        let here = crate::folder::here().ok().filter(|here| here.starts_with(workspace)).unwrap_or(workspace.clone());
         let inner = |path: &PathBuf| {
             let (named, real) = (without_dots(&here.join(path)), absolute(&here.join(path)).input_at(path)?);
             let inner = named.strip_prefix(workspace).or(real.strip_prefix(workspace)).map(Path::to_owned);

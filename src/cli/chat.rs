@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use tokio::signal::unix::{SignalKind, signal};
+
 use super::flags::TaskFlags;
 use super::keyboard::{self, Typed};
 use super::output::{self, BAD, FAINT, NOTABLE, paint, show};
@@ -19,7 +21,6 @@ use crate::task::settings::Launch;
 use crate::task::status::{Phase, Status};
 use crate::task::{account, dir, index, mail};
 use crate::text::printable;
-use tokio::signal::unix::{SignalKind, signal};
 
 const LINES_RECALLED: usize = 20;
 

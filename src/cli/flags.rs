@@ -69,8 +69,7 @@ pub struct LimitFlags {
 impl LimitFlags {
     pub fn launch(&self) -> Result<Launch> {
         let Self { max_steps: steps, timeout: time, max_tokens: tokens, max_usd: usd, .. } = *self;
-        let (cwd, budget) =
-            (absolute(".".as_ref()).input_at(".")?, Budget { steps, time, tokens, usd, ..Budget::default() });
+        let (cwd, budget) = (crate::folder::here()?, Budget { steps, time, tokens, usd, ..Budget::default() });
         Ok(Launch { cwd, model: self.model.clone(), budget, ..Launch::default() })
     }
 }

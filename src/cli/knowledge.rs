@@ -82,7 +82,7 @@ pub async fn run(home: &Home, Arguments { command, json }: Arguments) -> Result<
         Command::Search { count, .. } => {
             let (hits, here) = (
                 knowledge::find(&search, count.into(), |_| true, &|_| true).await?,
-                absolute(".".as_ref()).unwrap_or_default(),
+                crate::folder::here().unwrap_or_default(),
             );
             all()?.is_empty().then(|| say("nothing is indexed yet; `eva knowledge add PATH` does that"));
             let row = |Hit { entry, score, .. }| json!({"path": entry.source, "line": entry.line, "title": entry.title, "text": entry.text, "score": score});

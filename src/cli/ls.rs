@@ -15,12 +15,11 @@ pub struct Arguments {
     /// On a terminal too, list every task and not just the last 50
     #[arg(long, short)]
     all: bool,
-    /// One JSON object a line
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: super::output::Format,
 }
 
-pub fn run(home: &Home, Arguments { all, json }: Arguments) -> Result<u8> {
+pub fn run(home: &Home, Arguments { all, format: super::output::Format { json } }: Arguments) -> Result<u8> {
     let last = (!all && !json && std::io::stdout().is_terminal()).then_some(MOST_ON_TERMINAL);
     let mut count = 0;
     output::stream(|print| {

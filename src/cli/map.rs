@@ -83,9 +83,7 @@ pub async fn run(place: &Place, Arguments { input, out, reduce, jobs, on, mut it
     let done = report.status.state == Phase::Done;
     if flags.json || !reduces {
         let all_done = match place {
-            Place::Outside(home) => {
-                print_rows(map::rows(home, &State::load(&home.task_journal(&report.status.id))?)?, flags.json)?
-            }
+            Place::Outside(home) => print_rows(map::rows(home, &State::of(home, &report.status.id)?)?, flags.json)?,
             Place::Inside(desk) => {
                 print_rows(desk::send::<Vec<Row>>(desk, &Errand::Rows(report.dir.clone()))?.into_iter(), flags.json)?
             }

@@ -19,6 +19,7 @@ mod manual;
 mod map;
 mod mcp;
 mod memory;
+mod ordered;
 mod output;
 mod queue;
 mod record;
@@ -185,7 +186,7 @@ pub fn main() -> ExitCode {
         Some("__warden") => return crate::sandbox::warden_main(),
         Some("__convert") => return crate::convert::convert_main(&words.next().unwrap_or_default()),
         Some("__job") => in_runtime(crate::cluster::node::main(words.next().unwrap_or_default().into())),
-        Some("__task") => in_runtime(run::ordered()),
+        Some("__task") => in_runtime(ordered::run()),
         Some("__scenario") => in_runtime(async {
             let verdict = crate::harness::play::main(
                 words.next().as_deref() == Some("narrate"),

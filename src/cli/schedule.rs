@@ -54,7 +54,7 @@ pub async fn run(home: &Rc<Home>, command: Command) -> Result<u8> {
     let find = |file: &Path| {
         let named = home.path.join("schedules").join(file).with_extension("json");
         let is_named = |path: &PathBuf| Schedule::load(path).is_ok_and(|schedule| Path::new(&schedule.name) == file);
-        let by_name = || hub::list(&[home.path.join("schedules")]).into_iter().find(is_named);
+        let by_name = || crate::reflect::survey::list(&[home.path.join("schedules")]).into_iter().find(is_named);
         trigger_path(
             &[file.into(), named]
                 .into_iter()
@@ -91,7 +91,7 @@ fn list(home: &Home, paths: &[PathBuf], json: bool) -> Result<u8> {
     let mut paths = paths.iter().map(|path| trigger_path(path)).collect::<Result<Vec<_>>>()?;
     paths.iter().try_for_each(|path| path.metadata().input_at(path).map(drop))?;
     if paths.is_empty() {
-        paths = ["schedules", "reflect"].map(|folder| home.path.join(folder)).into();
+        paths = home.trigger_folders().into();
     }
     let row = |file: PathBuf| {
         let found = Schedule::load(&file).and_then(|schedule| Ok((schedule, Memory::read(home, &id_of(&file))?)));
@@ -127,7 +127,8 @@ fn list(home: &Home, paths: &[PathBuf], json: bool) -> Result<u8> {
             || format!("{:24} last {:25} {:11} next {}{idle}", text("name"), text("last"), text("state"), text("next"));
         row["error"].as_str().map_or_else(whole, Into::into)
     };
-    let files = hub::list(&paths).into_iter().filter(|file| crate::reflect::schedule::is_schedule(file));
+    let files =
+        crate::reflect::survey::list(&paths).into_iter().filter(|file| crate::reflect::schedule::is_schedule(file));
     output::rows(json, files.map(row), line).map(|()| 0)
 }
 

@@ -9,7 +9,7 @@ use crate::adapter::manifest;
 use crate::error::{At, Error, Result};
 use crate::home::{Env, Home};
 use crate::model::catalog;
-use crate::reflect::{Aim, hub, listen};
+use crate::reflect::{Aim, listen};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -21,7 +21,7 @@ pub fn run(home: &Home, Command::Install(arguments): Command) -> Result<u8> {
     let options = reflect::options(&arguments.paths, &arguments.flags, Aim::Watch)?;
     // A variable that is not set is named below.
     let lacks = |error: &Error| error.to_string().contains("is not set");
-    hub::check(home, &options)
+    crate::reflect::survey::check(home, &options)
         .or_else(|error| if lacks(&error) { Ok(Vec::new()) } else { Err(error) })?
         .iter()
         .for_each(say);
@@ -77,16 +77,16 @@ pub fn run(home: &Home, Command::Install(arguments): Command) -> Result<u8> {
 fn needed(home: &Home, arguments: &reflect::Arguments, mut paths: Vec<PathBuf>) -> BTreeSet<String> {
     let launch = arguments.flags.launch(None, None).unwrap_or_default();
     if paths.is_empty() {
-        paths = ["reflect", "schedules"].map(|folder| home.path.join(folder)).into();
+        paths = home.trigger_folders().into();
     }
     let mut names = BTreeSet::new();
-    let texts: Vec<_> = hub::list(&paths).iter().filter_map(|file| crate::text::read_optional(file).ok()?).collect();
+    let texts: Vec<_> =
+        crate::reflect::survey::list(&paths).iter().filter_map(|file| crate::text::read_optional(file).ok()?).collect();
     let schedules: Vec<serde_json::Value> =
         texts.iter().filter_map(|text| crate::text::parse_json(text).ok()).collect();
     let of_schedules = |key: &'static str| schedules.iter().filter_map(move |schedule| schedule[key].as_str());
     names.extend(of_schedules("notify").chain(home.config.notify.as_deref()).flat_map(Env::named_in).map(String::from));
-    let adapters = manifest::names(home).into_iter().filter_map(|name| manifest::Manifest::load(home, &name).ok()?);
-    names.extend(adapters.flat_map(|manifest| manifest.secret_names()));
+    names.extend(manifest::all(home).flat_map(|manifest| manifest.secret_names()));
     names.extend(arguments.listen.as_ref().map(|_| listen::TOKEN_VARIABLE.into()));
     let chosen = catalog::choose(home, launch.model.as_deref(), None).ok();
     if launch.model.is_none() && (home.env.get("EVA_MODEL").is_some() || chosen.is_none()) {

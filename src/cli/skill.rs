@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::output;
-use crate::error::{At, Result};
+use crate::error::Result;
 use crate::home::Home;
 use crate::home::generation::SKILLS;
 use crate::memory::links::Links;
@@ -34,7 +34,7 @@ enum Command {
 }
 
 pub async fn run(home: &Home, Arguments { command, json }: Arguments) -> Result<u8> {
-    let workspace = crate::folder::absolute(".".as_ref()).input_at(".")?;
+    let workspace = crate::folder::here()?;
     let folders = Rack::folders(&workspace, home.live(SKILLS));
     let rows: Vec<_> = match command.unwrap_or(Command::List) {
         Command::Search { text } => {

@@ -13,12 +13,11 @@ pub struct Arguments {
     /// Tasks' directories or ids
     #[arg(required = true, value_name = "TASK")]
     tasks: Vec<PathBuf>,
-    /// One JSON object a line
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: super::output::Format,
 }
 
-pub async fn run(place: &Place, Arguments { tasks, json }: Arguments) -> Result<u8> {
+pub async fn run(place: &Place, Arguments { tasks, format: super::output::Format { json } }: Arguments) -> Result<u8> {
     // A misspelt name is refused before any wait.
     if let Place::Outside(home) = place {
         tasks.iter().try_for_each(|task| index::find(home, task).map(drop))?;

@@ -66,15 +66,16 @@ impl Job {
     /// Takes in what is new. A later run reads it all again, and passes over what the journals have.
     pub fn read(&mut self, task: &Task, tell: &dyn Fn(&PathBuf, Fate)) -> Result<()> {
         while self.end.is_none() {
-            let taken = match self.relay.read() {
+            let mut taken = Ok(());
+            match self.relay.read() {
                 Ok(Next::Nothing) => break,
-                Ok(Next::Fence) => Ok(self.end = Some(false)),
-                Ok(Next::Entry(Dispatch::Finished)) => Ok(self.end = Some(true)),
-                Ok(Next::Entry(Dispatch::Claimed { node })) => Ok(self.node = Some(node)),
-                Ok(Next::Entry(Dispatch::Lines { id, offset, text })) => self.import(task, id, offset, &text),
-                Ok(Next::Entry(Dispatch::Ended { dir, outcome })) => Ok(self.end_child(task, dir, outcome, tell)?),
-                Err(error) => Err(error),
-            };
+                Ok(Next::Fence) => self.end = Some(false),
+                Ok(Next::Entry(Dispatch::Finished)) => self.end = Some(true),
+                Ok(Next::Entry(Dispatch::Claimed { node })) => self.node = Some(node),
+                Ok(Next::Entry(Dispatch::Lines { id, offset, text })) => taken = self.import(task, id, offset, &text),
+                Ok(Next::Entry(Dispatch::Ended { dir, outcome })) => self.end_child(task, dir, outcome, tell)?,
+                Err(error) => taken = Err(error),
+            }
             if let Err(error) = taken {
                 (self.end, self.damage) = (Some(false), Some(error));
             }
@@ -110,7 +111,7 @@ impl Job {
         outcome: Result<String>,
         tell: &dyn Fn(&PathBuf, Fate),
     ) -> Result<()> {
-        let report = match outcome.map(|id| State::load(&task.home.task_journal(&id))) {
+        let report = match outcome.map(|id| State::of(&task.home, &id)) {
             _ if !self.has(task, &dir) => return Ok(()),
             Ok(Ok(state)) if state.phase != Phase::Running && !state.error.as_deref().is_some_and(is_interruption) => {
                 Ok(state.report())
@@ -180,7 +181,7 @@ impl Job {
                     .map(|child| child.id.clone())
             };
             let id = self.begun.get(&dir).cloned().or_else(interrupted);
-            if let Some(state) = id.as_ref().map(|id| State::load(&task.home.task_journal(id))).transpose()? {
+            if let Some(state) = id.as_ref().map(|id| State::of(&task.home, id)).transpose()? {
                 let status = as_ended(state.report(), Some(Error::fault(&reason))).status.into();
                 task.record(Event::ChildEnded { dir: dir.clone(), status })?;
             }

@@ -146,7 +146,7 @@ impl<'a> Cluster<'a> {
     /// A child that only has its last outcome to give does that here.
     fn has_no_work(&self, launch: &Launch) -> Result<bool> {
         let (home, id) = (&self.task.home, self.task.state().children.get(&launch.dir).map(|child| child.id.clone()));
-        let Some(state) = id.and_then(|id| State::load(&home.task_journal(&id)).ok()) else { return Ok(false) };
+        let Some(state) = id.and_then(|id| State::of(home, &id).ok()) else { return Ok(false) };
         let is_same = launch
             .input
             .as_ref()

@@ -32,8 +32,8 @@ fn sealed<T: serde::de::DeserializeOwned>(relay: &Relay, name: &str) -> Result<T
 }
 
 fn lease(spool: &Spool) -> Result<Lease> {
-    let lease = Some(sealed::<Lease>(&spool.at(""), order::LEASE)?)
-        .filter(|lease| lease.until > crate::units::since_epoch().as_secs_f64());
+    let lease =
+        Some(sealed::<Lease>(&spool.at(""), order::LEASE)?).filter(|lease| lease.until > crate::units::seconds());
     lease
         .ok_or_else(|| Error::fault("the parent's lease has run out: it has ended, or the two machines' clocks differ"))
 }

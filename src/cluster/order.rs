@@ -179,7 +179,7 @@ impl Item {
 
     fn add(&mut self, home: &Home, id: &str) -> Result<()> {
         // A child that never began has no journal.
-        let Ok(state) = State::load(&home.task_journal(id)) else { return Ok(()) };
+        let Ok(state) = State::of(home, id) else { return Ok(()) };
         self.journals.push((id.into(), std::fs::read_to_string(home.task_journal(id)).at(id)?));
         for file in mail::letters(home, id) {
             let name = file.file_name().unwrap_or_default().to_string_lossy().into();

@@ -60,7 +60,7 @@ pub fn write(home: &Home, log: &Log) -> Result<Option<Brief>> {
             shown.join("\n")
         ));
     }
-    let text = crate::home::secrets::mask_secret_shapes(&parts.join("\n\n")).into_owned();
+    let text = crate::home::shapes::mask_secret_shapes(&parts.join("\n\n")).into_owned();
     Ok(Some(Brief { text, until: latest.time.clone() }))
 }
 
@@ -123,7 +123,7 @@ fn holdings(home: &Home, used: &[&String]) -> Result<String> {
 }
 
 fn account(home: &Home, Run { task, feedback, .. }: &Run) -> Option<String> {
-    let (state, mut steps) = (State::load(&home.task_journal(task)).ok()?, Vec::new());
+    let (state, mut steps) = (State::of(home, task).ok()?, Vec::new());
     for pair in state.conversation.turns.windows(2) {
         let [Turn::Assistant(reply), results] = pair else { continue };
         steps.extend(reply.calls.iter().zip(results.results()).map(|(call, result)| {

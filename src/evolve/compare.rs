@@ -88,7 +88,7 @@ fn tree_of(home: &Home, store: &Store, name: &str) -> Result<Tree> {
 
 /// A task's directory and workspace. One that has run brings the checks and the policy that its flags gave it.
 fn source(home: &Home, task: &Path, flags: &Launch) -> Result<(PathBuf, PathBuf, Launch, Option<State>)> {
-    let past = index::find(home, task).ok().map(|id| State::load(&home.task_journal(&id))).transpose()?;
+    let past = index::find(home, task).ok().map(|id| State::of(home, &id)).transpose()?;
     let dir = past.as_ref().map_or_else(|| absolute(task).input_at(task), |past| Ok(past.origin.dir.clone()))?;
     dir.join(dir::INPUT).metadata().input_at(dir.join(dir::INPUT))?;
     let own = past.as_ref().map(|past| past.origin.workspace.clone());

@@ -43,7 +43,7 @@ impl Draft {
     /// From a folder that mirrors the home.
     pub fn read(dir: &Path) -> Result<Self> {
         let dir = dir.read_dir().and_then(|_| absolute(dir)).input_at(dir)?;
-        let note = text::optional(open_file(&dir.join(NOTE)).and_then(|file| text::read(file, text::SETTINGS_LIMIT)));
+        let note = text::optional(crate::folder::read_text(&dir.join(NOTE)));
         let mut draft: Self =
             toml::from_str(&note.input_at(dir.join(NOTE))?.unwrap_or_default()).input_at(dir.join(NOTE))?;
         draft.retire.iter_mut().for_each(|path| *path = path.strip_prefix(".").unwrap_or(path).components().collect());

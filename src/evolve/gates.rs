@@ -205,10 +205,7 @@ fn search(candidate: &Candidate, find: impl Fn(&str) -> Option<(usize, &'static 
 }
 
 fn private_data(candidate: &Candidate) -> Result<String, String> {
-    let home = candidate.home;
-    let adapters = manifest::names(home).into_iter().filter_map(|name| manifest::Manifest::load(home, &name).ok()?);
-    let names = adapters.flat_map(|manifest| manifest.secret_names()).chain(crate::model::catalog::key_variables(home));
-    let secrets = crate::home::secrets::Secrets::new(&home.env, &names.collect::<Vec<_>>(), |_| false);
+    let secrets = manifest::all_secrets(candidate.home);
     let known = |text: &str| {
         text.char_indices()
             .zip(secrets.mask(text).chars())

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::home::secrets::{mask_secret_shapes, secret_shape};
+use crate::home::shapes::{mask_secret_shapes, secret_shape};
 
 /// A pattern, what it is, and a further test of a match.
 type Kind = (&'static str, &'static str, fn(&str) -> bool);

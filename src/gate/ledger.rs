@@ -73,7 +73,7 @@ pub(super) struct Reservation {
 }
 
 fn now_ms() -> f64 {
-    crate::units::since_epoch().as_secs_f64() * 1000.0
+    crate::units::seconds() * 1000.0
 }
 
 impl Ledger {

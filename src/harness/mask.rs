@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::home::secrets::{mask_private_keys, mask_secret_shapes, secret_shape};
+use crate::home::shapes::{mask_private_keys, mask_secret_shapes, secret_shape};
 
 /// A member's name may be what shows that its value is a secret, or be one itself.
 pub fn mask_value(value: &mut Value, mask: &impl Fn(&str) -> String) {

@@ -101,7 +101,7 @@ pub async fn main(narrates: bool, policy: Option<String>, decide_change: DecideC
 
 /// An adapter refuses to work without its secrets, and a double has its real manifest.
 fn make_up_secrets(home: &mut Home) {
-    let manifests: Vec<_> = manifest::names(home).iter().filter_map(|name| Manifest::load(home, name).ok()?).collect();
+    let manifests: Vec<_> = manifest::all(home).collect();
     let names = manifests
         .iter()
         .flat_map(|manifest| manifest.secret_names().into_iter().filter(|name| !manifest.has_default(name)));
@@ -195,7 +195,7 @@ impl Play<'_> {
             .input
             .as_ref()
             .and_then(|_| index::find(self.home, &self.stage.confine(&self.pack.paths.task)).ok());
-        id.map(|id| State::load(&self.home.task_journal(&id))).transpose()
+        id.map(|id| State::of(self.home, &id)).transpose()
     }
 
     async fn run_task(&self, step: &Step) -> Result<()> {
@@ -251,8 +251,7 @@ impl Play<'_> {
 
     /// The oldest root that asks something, or else the pack's own task.
     fn listener(&self) -> Result<Option<String>> {
-        let states =
-            index::tasks(self.home)?.into_iter().map(|row| State::load(&self.home.task_journal(&row.status.id)));
+        let states = index::tasks(self.home)?.into_iter().map(|row| State::of(self.home, &row.status.id));
         let asks = |state: &State| state.phase == Phase::Waiting && state.origin.lineage.ancestors.is_empty();
         let asking = states.collect::<Result<Vec<_>>>()?.into_iter().find(asks);
         Ok(asking.or(self.task()?).map(|state| state.origin.id.clone()))
@@ -261,7 +260,7 @@ impl Play<'_> {
     /// Decides the oldest request of a task, or else the oldest proposal of a fact or a change. Says whether there was one.
     fn decide(&self, task: Option<&str>, approved: bool) -> Result<bool> {
         for request in index::pending(self.home)? {
-            let name = State::load(&self.home.task_journal(&request.task))?.origin.name();
+            let name = State::of(self.home, &request.task)?.origin.name();
             if task.is_none_or(|task| task == name) {
                 return index::decide(self.home, &request.id, approved).map(|_| true);
             }

@@ -15,7 +15,7 @@ use crate::error::{At, Error, Result};
 use crate::gate::Policy;
 use crate::home::Home;
 use crate::home::cues::{self, Double, Reply};
-use crate::home::secrets::{Secrets, mask_secret_shapes};
+use crate::home::shapes::mask_secret_shapes;
 use crate::journal::Reader;
 use crate::sandbox::git::Repository;
 use crate::task::conversation::Call;
@@ -259,7 +259,7 @@ impl Recorder<'_> {
         }
         children.sort();
         children.dedup();
-        children.iter().try_for_each(|id| self.add(&State::load(&self.home.task_journal(id))?))
+        children.iter().try_for_each(|id| self.add(&State::of(self.home, id)?))
     }
 
     fn length(&self, state: &State) -> Result<u64> {
@@ -342,12 +342,7 @@ impl Recorder<'_> {
             (self.pack.expect.len() > 500).then(|| Span(Duration::from_millis(120) * self.pack.expect.len() as u32));
         self.steps.sort_by(|(one, _), (other, _)| one.cmp(other));
         self.pack.step = self.steps.into_iter().map(|(_, step)| step).collect();
-        let adapters =
-            manifest::names(self.home).into_iter().filter_map(|name| Manifest::load(self.home, &name).ok()?);
-        let keys = adapters
-            .flat_map(|manifest| manifest.secret_names())
-            .chain(crate::model::catalog::key_variables(self.home));
-        let secrets = Secrets::new(&self.home.env, &keys.collect::<Vec<_>>(), |_| false);
+        let secrets = manifest::all_secrets(self.home);
         let mask = |text: &str| mask_secret_shapes(&secrets.mask(text)).into_owned();
         let start = self.pack.start.take();
         let mut whole = json!(self.pack);

@@ -40,7 +40,7 @@ pub struct Outcome {
 
 impl Runner {
     pub fn new(home: &Home, policy: Option<String>) -> Result<Self> {
-        let here = absolute(".".as_ref()).input_at(".")?;
+        let here = crate::folder::here()?;
         let sources = |name: String| match Policy::load(&name, &here, &here, home, &|_| true) {
             Ok(policy) if Policy::is_path(&name) => Ok((policy.sources[0].to_string_lossy().into(), policy.sources)),
             Err(error) if Policy::is_path(&name) || home.path.join(format!("policies/{name}.toml")).exists() => {

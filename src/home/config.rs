@@ -1,4 +1,4 @@
-//! `config.toml`. The shipped table of providers and models has the same form.
+//! `config.toml`. The shipped table of models has the same form.
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU64, NonZeroUsize};

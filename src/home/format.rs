@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use crate::error::{At, Error, Result};
-use crate::folder::Folder;
 use crate::text;
 
 pub const FORMAT: u32 = 2;
@@ -25,5 +24,5 @@ pub fn check(format: u32, place: &Path) -> Result<()> {
 }
 
 pub fn write(home: &Path, format: u32) -> Result<std::fs::File> {
-    Folder::open(home).and_then(|folder| folder.replace(FILE, format!("{format}\n").as_bytes(), None)).at(home)
+    crate::folder::save(&home.join(FILE), format!("{format}\n").as_bytes())
 }

@@ -9,6 +9,7 @@ pub mod generation;
 mod neighbours;
 pub mod outpost;
 pub mod secrets;
+pub mod shapes;
 pub mod stage;
 
 use std::fs::DirBuilder;
@@ -99,6 +100,10 @@ impl Home {
 
     pub fn evolve_journal(&self) -> PathBuf {
         self.path.join("journal/evolve.jsonl")
+    }
+
+    pub fn trigger_folders(&self) -> [PathBuf; 2] {
+        ["reflect", "schedules"].map(|folder| self.path.join(folder))
     }
 
     /// What a trigger remembers.

@@ -10,7 +10,7 @@ use super::log::{self, Change, Pen, Record};
 use super::wording::{Gist, normal};
 use crate::error::{At, Error, Result};
 use crate::home::Home;
-use crate::home::secrets::secret_shape;
+use crate::home::shapes::secret_shape;
 use crate::journal::Reader;
 use crate::units::{Span, new_id, now};
 
@@ -331,7 +331,7 @@ impl<'a> Facts<'a> {
         pen.record(Change::Fact(fact.clone().into())).map(|()| fact)
     }
 
-    /// Makes a new revision, if `change` says so.
+    /// Makes a new revision, unless `change` refuses.
     pub fn revise(&self, id: &str, by: &str, change: impl FnOnce(&mut Fact) -> Result<()>) -> Result<Fact> {
         log::write(self.home, self.index, |pen| {
             let mut fact = self

@@ -12,7 +12,7 @@ use super::search::{Effort, Search};
 use super::split;
 use crate::error::Result;
 use crate::folder::{MayRead, open_file};
-use crate::home::secrets::mask_private_keys;
+use crate::home::shapes::mask_private_keys;
 use crate::walk::{self, IGNORE_FILE};
 use crate::{convert, text};
 

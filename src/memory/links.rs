@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rack::Card;
 use crate::error::{At, Result};
-use crate::folder::{open_file, resolve};
+use crate::folder::resolve;
 use crate::home::Home;
 use crate::task::index::{self, TrackRecord};
 use crate::text;
@@ -26,8 +26,7 @@ impl Links {
     /// The file itself may be no link.
     pub fn of(skill: &Path) -> Result<Self> {
         let file = resolve(skill).path.join(FILE);
-        let text =
-            text::optional(open_file(&file).and_then(|file| text::read(file, text::SETTINGS_LIMIT))).input_at(&file)?;
+        let text = text::optional(crate::folder::read_text(&file)).input_at(&file)?;
         toml::from_str(&text.unwrap_or_default()).input_at(&file)
     }
 

@@ -91,7 +91,7 @@ pub fn write<T>(home: &Home, index: &Index, change: impl FnOnce(&mut Pen) -> Res
         let outcome = change(&mut pen)?;
         if !pen.lines.is_empty() {
             let mut journal = Writer::open(&home.memory_journal())?;
-            pen.lines.into_iter().try_for_each(|line| journal.append(line).map(drop))?;
+            pen.lines.into_iter().try_for_each(|line| journal.append(line))?;
             journal.sync()?;
             set_cursor(index, &journal.end)?;
         }

@@ -27,7 +27,7 @@ pub async fn find(search: &Search<'_>, project: &Path, most: usize) -> Result<Ve
     let hits = search.find_on(&[shelf_name(project)], most).await?;
     Ok(hits
         .iter()
-        .filter_map(|hit| State::load(&search.home.task_journal(&hit.entry.source)).ok())
+        .filter_map(|hit| State::of(search.home, &hit.entry.source).ok())
         .filter(|task| task.result.is_some())
         .collect())
 }
@@ -43,9 +43,7 @@ fn catch_up(search: &Search) -> Result<bool> {
         while let Some(entry) = (count < 500).then(|| reader.next::<bulletin::Entry>()).transpose()?.flatten() {
             let is_done = matches!(&entry.event, HomeEvent::State { status, .. } if status.state == Phase::Done);
             let id = entry.task.as_ref().filter(|_| is_done && entry.parent.is_none() && !entry.is_backstage());
-            let Some(State { origin, result: Some(result), .. }) =
-                id.and_then(|id| State::load(&home.task_journal(id)).ok())
-            else {
+            let Some(State { origin, result: Some(result), .. }) = id.and_then(|id| State::of(home, id).ok()) else {
                 continue;
             };
             let project =

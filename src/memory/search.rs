@@ -7,7 +7,7 @@ use super::index::{Hit, Index, Limits, Shelf};
 use super::words;
 use crate::error::{Error, Result};
 use crate::home::Home;
-use crate::home::secrets::mask_secret_shapes;
+use crate::home::shapes::mask_secret_shapes;
 use crate::model::embed::{Embedder, Vector};
 use crate::text;
 

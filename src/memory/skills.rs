@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{At, Result};
-use crate::folder::{Folder, MayRead, open_file, resolve};
+use crate::folder::{Folder, MayRead, resolve};
 use crate::text;
 
 pub const FILE: &str = "SKILL.md";
@@ -39,7 +39,7 @@ impl Skill {
         if real != file && !may_read(&real) {
             return Err("is a link to what this task may not read").input_at(file);
         }
-        let text = open_file(&real).and_then(|opened| text::read(opened, text::SETTINGS_LIMIT)).input_at(&file)?;
+        let text = crate::folder::read_text(&real).input_at(&file)?;
         let (FrontMatter { name, description, manual }, instructions) = parse(&text).input_at(&file)?;
         let name = name
             .filter(|name| !name.trim().is_empty())

@@ -20,7 +20,7 @@ struct Preset {
     base_url: &'static str,
     url_variable: &'static str,
     key: &'static str,
-    /// The model that is used when none is named and the key is set. Without one, the key is optional.
+    /// The model that is used when none is named and the key is set.
     default: &'static str,
 }
 

@@ -1,4 +1,4 @@
-//! The HTTP client, as models and `fetch` both use it.
+//! The one way to make an HTTP client.
 
 use std::time::Duration;
 

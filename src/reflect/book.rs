@@ -98,8 +98,7 @@ impl Memory {
 
     /// Of each trigger that has ever run in this home.
     pub fn of_all(home: &Home) -> Result<Vec<Self>> {
-        let journals = crate::folder::entries(&home.path.join("triggers"))
-            .filter(|file| file.extension().is_some_and(|ending| ending == "jsonl"));
+        let journals = crate::folder::with_extension(&home.path.join("triggers"), "jsonl");
         journals.map(|journal| Ok(Self::fold(&journal)?.0)).collect()
     }
 

@@ -17,7 +17,7 @@ impl Clock {
     /// Seconds since 1970. A person can set this clock, and it goes on while the machine sleeps.
     pub fn wall(&self) -> f64 {
         match self {
-            Self::Real(_) => crate::units::since_epoch().as_secs_f64(),
+            Self::Real(_) => crate::units::seconds(),
             Self::Simulated(now) => now.get(),
         }
     }

@@ -102,7 +102,7 @@ impl Guest {
         }
         let digest = crate::task::digest("", Some(&script));
         let mut version = Version::new(shared, file, settings)?;
-        (version.script, version.digest, version.callbacks) = (script, digest, callbacks);
+        (version.script, version.digest, version.callbacks) = (script, digest, callbacks.into_keys().collect());
         let engine = Rc::new(Some((machine, Some(state.clone()))).into());
         Ok(Some(Self { version: version.into(), engine, state, hands: None }))
     }

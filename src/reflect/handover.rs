@@ -19,7 +19,7 @@ use super::guest::Guest;
 use super::letters::MAILBOX;
 use super::{News, Shared};
 use crate::error::{At, Error, Result};
-use crate::folder::{Folder, entries};
+use crate::folder::Folder;
 use crate::home::Home;
 use crate::journal::Writer;
 
@@ -64,9 +64,7 @@ impl Upgrade {
     }
 
     pub fn save(&self, home: &Home) -> Result<()> {
-        Folder::open(&home.path)
-            .and_then(|folder| folder.replace(FILE, json!(self).to_string().as_bytes(), None)?.sync_all())
-            .at(FILE)
+        crate::folder::save(&home.path.join(FILE), json!(self).to_string().as_bytes())?.sync_all().at(FILE)
     }
 
     /// Any process that has gone over already comes back the same way.
@@ -90,8 +88,7 @@ pub fn holder(lock: &Path) -> Option<Holder> {
 
 /// The locks of the processes that run this binary's path.
 pub fn running(home: &Home, path: &Path) -> Vec<PathBuf> {
-    let locks =
-        entries(&home.path.join("triggers")).filter(|file| file.extension().is_some_and(|ending| ending == "lock"));
+    let locks = crate::folder::with_extension(&home.path.join("triggers"), "lock");
     locks.filter(|lock| Writer::is_held(lock) && holder(lock).is_some_and(|holder| holder.path == path)).collect()
 }
 

@@ -24,6 +24,7 @@ mod runner;
 pub mod schedule;
 mod sources;
 mod spend;
+pub mod survey;
 mod tail;
 #[cfg(test)]
 mod tests;
@@ -131,7 +132,7 @@ impl Shared {
     fn new(home: Rc<Home>, options: Options, clock: Clock, tell: Box<dyn Fn(News)>) -> Rc<Self> {
         let Launch { cwd, workspace, .. } = &options.launch;
         let workspace = workspace.clone().or(crate::task::is_safe_workspace(cwd, &home).then(|| cwd.clone()));
-        let own = || ["reflect", "schedules"].map(|folder| home.path.join(folder)).into();
+        let own = || home.trigger_folders().into();
         let loaded_from = Some(options.paths.clone()).filter(|paths| !paths.is_empty()).unwrap_or_else(own);
         let secrets = crate::model::catalog::secrets(&home);
         // A scenario must go the same way each time.

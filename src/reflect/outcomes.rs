@@ -143,7 +143,7 @@ impl Trigger {
         self.shared.show(told.clone());
 
         let (lasting, mut health, mut changes) = (job.lasting, self.book.health.clone(), Vec::new());
-        if self.version.callbacks.contains_key(&Callback::OnDone) {
+        if self.version.callbacks.contains(&Callback::OnDone) {
             changes.push(self.book.add(Item { work: Work::Call(Callback::OnDone, told), failures: 0, ..item }));
         }
         let own = self.version.schedule.as_ref().and_then(|schedule| schedule.notify.clone()).filter(|_| !retry);
@@ -229,7 +229,7 @@ impl Trigger {
                 (item.hops + 1 < super::loops::MOST_HOPS)
                     .then(|| self.book.add(Item { hops: item.hops + 1, ..event.into() })),
             );
-            if item.work.event().is_some() && self.version.callbacks.contains_key(&Callback::OnDead) {
+            if item.work.event().is_some() && self.version.callbacks.contains(&Callback::OnDead) {
                 changes.push(self.book.add(Item { hops: item.hops, ..Work::Call(Callback::OnDead, row).into() }));
             }
         }

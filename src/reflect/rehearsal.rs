@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::book::Book;
 use super::clock::Clock;
 use super::trigger::{Signal, Trigger};
-use super::{News, Options, Shared, hub};
+use super::{News, Options, Shared};
 use crate::error::{At, Error, Result};
 use crate::home::Home;
 use crate::task::settings::Launch;
@@ -25,7 +25,7 @@ pub struct Rehearsal {
 impl Rehearsal {
     /// `None` if the home has no trigger.
     pub async fn open(home: Rc<Home>, launch: Launch) -> Result<Option<Self>> {
-        let files = hub::list(&["reflect", "schedules"].map(|folder| home.path.join(folder)));
+        let files = crate::reflect::survey::list(&home.trigger_folders());
         let Some(stage) = home.stage.as_ref().filter(|_| !files.is_empty()) else { return Ok(None) };
         // Asking whether a file has a writer may raise this.
         drop(signal(SignalKind::io()).at("SIGIO")?);

@@ -59,7 +59,7 @@ pub struct Handle {
     pub standing: Cell<Standing>,
     /// Those that it was loaded from.
     pub files: RefCell<Vec<PathBuf>>,
-    /// Why its file did not load the last time. The cause may lie elsewhere, so it is tried again at each look.
+    /// Why its file did not load the last time. The cause may lie elsewhere, so it is tried again now and then.
     pub problem: RefCell<Option<String>>,
 }
 
@@ -445,7 +445,7 @@ impl Trigger {
     async fn call(&mut self, number: Option<u64>, item: Item) -> Result<()> {
         let (by, began) = (self.cause(&item), self.shared.clock.wall());
         let (Some(guest), Work::Call(callback, argument)) = (&mut self.guest, &item.work) else { return Ok(()) };
-        if !self.version.callbacks.contains_key(callback) {
+        if !self.version.callbacks.contains(callback) {
             return self.commit(number.map(Change::Close).into_iter().collect());
         }
         self.handle.in_script.set(true);

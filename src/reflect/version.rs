@@ -1,6 +1,5 @@
 //! One version of a trigger's file: what it listens to, and the authority that it has.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -52,7 +51,7 @@ pub struct Version {
     pub digest: String,
     pub script: Script,
     pub schedule: Option<Schedule>,
-    pub callbacks: BTreeMap<Callback, bool>,
+    pub callbacks: std::collections::BTreeSet<Callback>,
     pub interval: Option<Duration>,
     pub watch: Vec<Pattern>,
     pub tails: Vec<PathBuf>,
@@ -85,7 +84,7 @@ impl Version {
         if let Some(to) = &schedule.notify {
             version.check_notify(shared, to).map_err(|error| format!("`notify`: {error}")).input_at(file)?;
         }
-        let callbacks = [(Callback::Check, true), (Callback::OnDone, true)].into();
+        let callbacks = [Callback::Check, Callback::OnDone].into();
         let (name, digest) = (schedule.name.clone(), crate::task::digest(&schedule.text, None));
         Ok(Self { name, digest, callbacks, schedule: Some(schedule), ..version })
     }

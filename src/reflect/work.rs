@@ -125,7 +125,7 @@ impl Asked {
     }
 
     pub fn key_mark(&self) -> Option<Mark> {
-        let text = |key: &Value| key.as_str().map_or_else(|| key.to_string(), Into::into);
+        let text = |key: &Value| crate::text::of_value(key);
         self.key.as_ref().map(|key| Mark::of(&[b"key", text(key).as_bytes()]))
     }
 }

@@ -6,7 +6,7 @@ use super::{Member, Tree, charts};
 use crate::error::Result;
 use crate::gate::Usage;
 use crate::home::Home;
-use crate::home::secrets::mask_secret_shapes;
+use crate::home::shapes::mask_secret_shapes;
 use crate::store::{Store, diff};
 use crate::task::changes::Changes;
 use crate::task::index;
@@ -130,7 +130,7 @@ fn checks_and_denials(shown: &[&Member]) -> Markup {
 }
 
 fn changes(home: &Home, task: &State) -> Result<Markup> {
-    let (store, secrets) = (Store::open(home)?, crate::model::catalog::secrets(home));
+    let (store, secrets) = (Store::open(home)?, crate::adapter::manifest::all_secrets(home));
     let Changes { before, after, doubts } = match Changes::of(home, &store, task) {
         Ok(changes) => changes,
         Err(error) => return Ok(html! { p.faint { (text(&error.cause)) } }),

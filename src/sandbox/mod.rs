@@ -19,6 +19,7 @@ mod view;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Duration;
@@ -209,4 +210,19 @@ pub fn own_command() -> io::Result<std::process::Command> {
 
 fn timed_out(command: &Command) -> String {
     format!("timed out after {} and was killed", crate::units::Span(command.timeout))
+}
+
+impl Finished {
+    pub fn succeeded(&self) -> bool {
+        self.status.is_some_and(|status| status.success())
+    }
+
+    /// All that there is to say beyond the output.
+    pub fn ending(&self) -> Vec<String> {
+        let status = self.status.filter(|status| !status.success()).map(|status| match status.signal() {
+            Some(signal) => format!("killed by signal {signal}"),
+            None => format!("exit code {}", status.code().unwrap_or_default()),
+        });
+        self.notes.iter().cloned().chain(status).collect()
+    }
 }

@@ -61,7 +61,7 @@ impl Converter {
         let mut object = Map::new();
         for (key, value) in &pairs {
             let key = self.value(key, depth)?;
-            object.insert(key.as_str().map_or_else(|| key.to_string(), Into::into), self.value(value, depth)?);
+            object.insert(crate::text::of_value(&key), self.value(value, depth)?);
         }
         object.sort_keys();
         Ok(object.into())

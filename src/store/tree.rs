@@ -69,7 +69,7 @@ impl Node {
         let Ok(content) = content else { return Ok(Self::unkept(found)) };
         // A write within the same tick of the file system's clock would leave the stamp as it is.
         let tick = if found.ctime_nsec() == 0 { 2.0 } else { 0.02 };
-        let age = crate::units::since_epoch().as_secs_f64() - found.ctime() as f64 - found.ctime_nsec() as f64 / 1e9;
+        let age = crate::units::seconds() - found.ctime() as f64 - found.ctime_nsec() as f64 / 1e9;
         let stamp = if age > tick { Self::stamp_of(found) } else { 0 };
         Ok(Self { mode: found.mode(), digest: store.put(&content)?, stamp })
     }

@@ -111,11 +111,7 @@ fn describe(call: &Call) -> String {
         .iter()
         .find_map(|key| call.arguments.get(key))
         .unwrap_or(&call.arguments);
-    format!(
-        "- {}: {}",
-        one_line(&call.name, 40),
-        one_line(&main.as_str().map_or_else(|| main.to_string(), Into::into), BRIEF)
-    )
+    format!("- {}: {}", one_line(&call.name, 40), one_line(&crate::text::of_value(main), BRIEF))
 }
 
 /// The whole account, for when the file has been lost or changed.

@@ -188,7 +188,7 @@ impl Task {
             .filter(|(dir, child)| child.phase == Phase::Interrupted && !self.state().jobs.placed.contains_key(*dir))
             .map(|(_, child)| child.id.clone())
             .collect();
-        for state in orphans.iter().filter_map(|id| State::load(&self.home.task_journal(id)).ok()) {
+        for state in orphans.iter().filter_map(|id| State::of(&self.home, id).ok()) {
             let Report { dir, status, .. } = as_ended(state.report(), None);
             self.record(Event::ChildEnded { dir, status: status.into() })?;
         }
@@ -265,7 +265,7 @@ async fn supervise(
         (_, Some(Ok(report))) => Ok(report),
         // The journal tells how far a child got that could not say so itself.
         (Ok(accepted), fault) => {
-            let state = State::load(&home.task_journal(&accepted.status.id));
+            let state = State::of(&home, &accepted.status.id);
             let report = as_ended(state.map_or(accepted, |state| state.report()), fault.and_then(Result::err));
             // One that was killed between its journal's ending and its files needs only to be run again.
             if report.status.state == Phase::Done
@@ -291,5 +291,5 @@ pub fn as_ended(mut report: Report, fault: Option<Error>) -> Report {
 
 /// A done child's answer, from its journal.
 pub fn answer_of(home: &Home, id: &str) -> Result<Option<String>> {
-    Ok(State::load(&home.task_journal(id))?.result)
+    Ok(State::of(home, id)?.result)
 }

@@ -13,7 +13,6 @@ use super::dir::{RESULT, TaskDir};
 use super::event::{Event, Message, MessageKind};
 use super::settings::Origin;
 use crate::error::{At, Result};
-use crate::folder::Folder;
 use crate::home::Home;
 use crate::sandbox::notices::has_writer;
 use crate::text::{self, INPUT_LIMIT};
@@ -193,6 +192,6 @@ pub fn is_pending(home: &Home, origin: &Origin) -> bool {
 /// Leaves a message that no other writer can collide with and no agent can forge. Returns its file.
 pub fn post(home: &Home, id: &str, name: &str, text: &str) -> Result<PathBuf> {
     let folder = home.folder(mailbox(id))?;
-    Folder::open(&folder).and_then(|folder| folder.replace(name, text.as_bytes(), None)?.sync_data()).at(&folder)?;
+    crate::folder::save(&folder.join(name), text.as_bytes())?.sync_data().at(&folder)?;
     Ok(folder.join(name))
 }

@@ -266,7 +266,7 @@ impl Task {
     /// The calls that a Lua agent has made in this round. Only the journal keeps them all.
     pub fn answered_so_far(&self) -> Result<Vec<state::Answered>> {
         self.state.borrow_mut().answered.clear();
-        Ok(State::load(&self.home.task_journal(&self.origin.id))?.answered)
+        Ok(State::of(&self.home, &self.origin.id)?.answered)
     }
 
     /// The call of a Lua agent that was answered last.

@@ -130,7 +130,7 @@ impl Prepared {
             return Err(Error::usage(cause).hint("run it with `eva --task-dir`"));
         }
         for id in start.origin().lineage.ancestors.iter().filter(|_| launch.parent.is_none()) {
-            if let Some(parent) = State::load(&home.task_journal(id))
+            if let Some(parent) = State::of(&home, id)
                 .ok()
                 .filter(|parent| dir.path.ancestors().any(|dir| parent.jobs.placed.contains_key(dir)))
             {
@@ -188,7 +188,7 @@ fn check_place(dir: &Path, home: &Home) -> Result<()> {
 fn earlier_task(dir: &TaskDir, home: &Home) -> Result<Option<State>> {
     let Some(id) = dir::claimed_id(&dir.folder) else { return Ok(None) };
     let journal = home.task_journal(&id);
-    let state = journal.exists().then(|| State::load(&journal)).transpose();
+    let state = journal.exists().then(|| State::of(home, &id)).transpose();
     match state.map_err(|error| error.hint("--again starts a new task"))?.filter(|state| state.origin.dir == dir.path) {
         Some(state) => Ok(Some(state)),
         None => {

@@ -109,8 +109,8 @@ pub async fn reply(home: &Home, id: &str, text: &str) -> Result<Option<Untaken>>
 
 /// Tells the root of a task's tree that an approval is decided. Gives its state if no process takes that up.
 pub async fn wake(home: &Home, id: &str, approval: &str) -> Result<Option<State>> {
-    let id = &State::load(&home.task_journal(id))?.origin.root().to_owned();
-    folder_of(&State::load(&home.task_journal(id))?).iter().for_each(bell::ring);
+    let id = &State::of(home, id)?.origin.root().to_owned();
+    folder_of(&State::of(home, id)?).iter().for_each(bell::ring);
     let parked = |state: &State| state.approvals().any(|awaited| awaited == approval);
     let (state, alive) = follow(home, id, |state| !parked(state)).await?;
     Ok(Some(state).filter(|state| !alive && parked(state)))
@@ -128,7 +128,7 @@ pub async fn hand_to_trigger(home: &Home, state: &State) -> Result<bool> {
     // `eva wait` should find it running, unless it has to queue.
     for pause in (0..9).map(|doublings| Duration::from_millis(4 << doublings)) {
         tokio::time::sleep(pause).await;
-        if State::load(&home.task_journal(&state.origin.id))?.runs > state.runs {
+        if State::of(home, &state.origin.id)?.runs > state.runs {
             break;
         }
     }

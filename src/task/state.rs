@@ -1,7 +1,7 @@
 //! A task as its journal leaves it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use serde_json::Value;
@@ -122,9 +122,9 @@ pub struct State {
 }
 
 impl State {
-    pub fn load(journal: &Path) -> Result<Self> {
-        let mut state = Self::default();
-        state.catch_up(&mut Reader::open(journal)?)?;
+    pub fn of(home: &crate::home::Home, id: &str) -> Result<Self> {
+        let (mut state, journal) = (Self::default(), home.task_journal(id));
+        state.catch_up(&mut Reader::open(&journal)?)?;
         (state.seq > 0).then_some(state).ok_or("has no records").at(journal)
     }
 

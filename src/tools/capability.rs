@@ -255,7 +255,7 @@ async fn run_script(
     let mut machine = Machine::start(adapter.script()?, setup).map_err(|error| futile(error.to_string()))?;
     let host = async |name: &str, arguments: Vec<Value>| {
         let (tool, arguments) = match (name, &arguments[..]) {
-            ("now", _) => return Ok(Ok(json!(crate::units::since_epoch().as_secs_f64()))),
+            ("now", _) => return Ok(Ok(json!(crate::units::seconds()))),
             ("log", [Value::String(line)]) => {
                 let noted =
                     invocation.task.notice(format!("{}: {}", adapter.manifest.name, adapter.secrets.mask(line)));

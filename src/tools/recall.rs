@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::Result;
 use crate::gate::{Verdict, level};
-use crate::home::secrets::mask_secret_shapes;
+use crate::home::shapes::mask_secret_shapes;
 use crate::memory::facts::{self, Fact, Facts, Scope};
 use crate::memory::index::Hit;
 use crate::memory::search::{Effort, Search};
@@ -122,8 +122,7 @@ impl<'a> Recall<'a> {
             let is_news = |fact: &Fact| {
                 let is_open = || {
                     fact.source == self.task.origin.id
-                        || State::load(&self.task.home.task_journal(&fact.source))
-                            .is_ok_and(|author| self.reaches_all_of(&author))
+                        || State::of(&self.task.home, &fact.source).is_ok_and(|author| self.reaches_all_of(&author))
                 };
                 fact.state == facts::State::Active
                     && !(fact.pinned && self.search.effort == Effort::Quick)

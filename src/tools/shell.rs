@@ -1,6 +1,5 @@
 //! `shell`: a command in the task's sandbox.
 
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -125,21 +124,6 @@ pub async fn execute(
         .filter(|note| note.contains("protected") || note.contains("denied"))
         .try_for_each(|note| task.notice(note))?;
     Ok(finished)
-}
-
-impl Finished {
-    pub fn succeeded(&self) -> bool {
-        self.status.is_some_and(|status| status.success())
-    }
-
-    /// All that there is to say beyond the output.
-    pub fn ending(&self) -> Vec<String> {
-        let status = self.status.filter(|status| !status.success()).map(|status| match status.signal() {
-            Some(signal) => format!("killed by signal {signal}"),
-            None => format!("exit code {}", status.code().unwrap_or_default()),
-        });
-        self.notes.iter().cloned().chain(status).collect()
-    }
 }
 
 /// A program reports the sandbox's refusal as a broken network or a missing file. This says what it was.

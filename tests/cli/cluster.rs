@@ -143,6 +143,7 @@ fn a_stop_cancels_the_jobs_and_so_does_a_lease_that_runs_out() {
     for is_stopped in [true, false] {
         let world = World::new().with_slurm(if is_stopped { "agents = 1" } else { "agents = 1\nlease = '2s'" });
         let (model, running) = world.start_hanging(&["hang", "b"]);
+        until(|| world.states().len() == 2);
         if is_stopped {
             world.eva(&["stop", world.dir()]);
             assert_eq!((running.code(), world.states()), (130, vec!["stopped".to_owned(); 2]));

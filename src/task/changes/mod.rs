@@ -9,8 +9,7 @@ pub mod undo;
 
 pub(super) use self::presence::Presence;
 use std::collections::{BTreeSet, HashSet};
-use std::fs::{self, File};
-
+use std::fs::{self};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -18,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::Task;
 use super::state::State;
 use crate::error::{At, Error, Result};
-use crate::folder::Folder;
+use crate::folder::save;
 use crate::home::Home;
 use crate::sandbox::Access;
 use crate::store::{Digest, Store, Tree};
@@ -93,11 +92,6 @@ fn workspace_file(home: &Home, workspace: &Path) -> PathBuf {
 
 pub fn read_tree(file: &Path) -> Result<Option<Tree>> {
     optional(fs::read(file)).at(file)?.map(|bytes| Tree::from_bytes(&bytes).at(file)).transpose()
-}
-
-fn save(file: &Path, bytes: &[u8]) -> Result<File> {
-    let (folder, name) = file.parent().zip(file.file_name()).ok_or("has no name").at(file)?;
-    Folder::open(folder).and_then(|folder| folder.replace(name, bytes, None)).at(file)
 }
 
 impl Record {

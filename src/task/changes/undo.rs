@@ -31,7 +31,7 @@ pub struct Undone {
 pub fn undo(home: &Home, id: &str, only: &[PathBuf]) -> Result<Undone> {
     let busy = || Error::new(Kind::Busy, "this task is running").hint(format!("`eva stop {id}` stops it"));
     let _lock = Writer::try_open(&home.task_journal(id))?.ok_or_else(busy)?;
-    let (state, store) = (State::load(&home.task_journal(id))?, Store::open(home)?);
+    let (state, store) = (State::of(home, id)?, Store::open(home)?);
     if state.phase == Phase::Running {
         let cause = "this task was interrupted, so its changes cannot be told from later ones";
         return Err(Error::fault(cause)

@@ -6,9 +6,9 @@ use serde_json::json;
 use super::Row;
 use crate::error::Result;
 use crate::home::Home;
-use crate::home::database::Database;
 use crate::journal::{Position, Reader};
 use crate::task::bulletin::{Entry, HomeEvent};
+use crate::task::index::schema::Database;
 use crate::task::status::Phase;
 
 const CLEAR: &str =

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use super::fold::open;
 use super::{Row, observe};
 use crate::error::{At, Result};
-use crate::folder::Folder;
 use crate::home::Home;
 use crate::task::feedback::Feedback;
 
@@ -24,7 +23,6 @@ pub struct Listed {
     /// Of its last change of state.
     pub time: String,
     pub parent: Option<String>,
-    pub trigger: Option<String>,
 }
 
 /// A task with its latest ending.
@@ -49,10 +47,10 @@ pub struct TrackRecord {
 pub fn listed(home: &Home, condition: &str, values: impl rusqlite::Params) -> Result<Vec<Listed>> {
     let database = open(home)?;
     let mut query =
-        database.connection.prepare(&format!("SELECT id, dir, state, time, parent, trigger FROM tasks {condition}"))?;
+        database.connection.prepare(&format!("SELECT id, dir, state, time, parent FROM tasks {condition}"))?;
     let read = |row: &rusqlite::Row| {
-        let (id, dir, state, time, parent, trigger): (_, String, _, _, _, _) = row.try_into()?;
-        Ok(Listed { id, dir: dir.into(), state, time, parent, trigger })
+        let (id, dir, state, time, parent): (_, String, _, _, _) = row.try_into()?;
+        Ok(Listed { id, dir: dir.into(), state, time, parent })
     };
     Ok(query.query_map(values, read)?.collect::<Result<_, _>>()?)
 }
@@ -99,7 +97,7 @@ pub fn track_records(home: &Home) -> Result<BTreeMap<String, TrackRecord>> {
     let mut query = database.connection.prepare("SELECT * FROM skills WHERE uses > 0")?;
     let records = query.query_map(params![], read)?.collect::<Result<_, _>>()?;
     let (folder, text) = (home.folder("catalogues")?, serde_json::to_vec(&records).at(TRACK_RECORDS)?);
-    Folder::open(&folder).and_then(|folder| folder.replace(TRACK_RECORDS, &text, None)).at(&folder)?;
+    crate::folder::save(&folder.join(TRACK_RECORDS), &text)?;
     Ok(records)
 }
 

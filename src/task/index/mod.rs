@@ -5,6 +5,7 @@
 mod fold;
 mod history;
 mod overview;
+mod schema;
 
 use std::path::{Path, PathBuf};
 
@@ -18,8 +19,8 @@ use super::status::{Phase, Status};
 use crate::error::{At, Error, Result};
 use crate::folder::{Folder, absolute};
 use crate::home::Home;
-use crate::home::database::Database;
 use crate::journal::{Reader, Writer};
+use crate::task::index::schema::Database;
 use fold::open;
 pub use history::{Listed, Run, TrackRecord, listed, listing, noted_track_records, runs, track_records};
 pub use overview::{Known, overview};
@@ -45,13 +46,6 @@ pub struct Pending {
     pub subject: Subject,
 }
 
-impl From<rusqlite::Error> for Error {
-    fn from(error: rusqlite::Error) -> Self {
-        Self::fault(format!("the home's index: {error}"))
-            .hint("index.db and search.db in the home can be deleted; eva builds them again")
-    }
-}
-
 impl Row {
     pub const HEADING: &str = "ID                   STATE       STEPS    TOKENS      USD  DIR";
 
@@ -73,7 +67,7 @@ pub fn tasks(home: &Home) -> Result<Vec<Row>> {
 pub fn observe(home: &Home, id: &str) -> Result<State> {
     let journal = home.task_journal(id);
     let alive = Writer::is_held(&journal);
-    let mut state = State::load(&journal)?;
+    let mut state = State::of(home, id)?;
     if state.phase == Phase::Running && !alive && !Writer::is_held(&journal) {
         state.phase = Phase::Interrupted;
     }
