@@ -28,6 +28,7 @@ fn main() {
         ("lua", lua),
         ("home", home),
         ("past", review::past),
+        ("commands", review::commands),
         ("record", review::record),
         ("crowd", crowd),
         ("map", map),

@@ -53,6 +53,15 @@ use flags::TaskFlags;
 #[derive(Parser)]
 #[command(name = "eva", version, args_conflicts_with_subcommands = true)]
 struct Cli {
+    #[command(flatten)]
+    direct: Direct,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+// By itself this is parsed first, as building the commands is a tenth of a start.
+#[derive(clap::Args)]
+struct Direct {
     /// Run the task in this directory, or go on with it
     #[arg(long, value_name = "DIR")]
     task_dir: Option<PathBuf>,
@@ -64,8 +73,6 @@ struct Cli {
     resume: Option<Option<PathBuf>>,
     #[command(flatten)]
     flags: TaskFlags,
-    #[command(subcommand)]
-    command: Option<Command>,
 }
 
 #[derive(Subcommand)]
@@ -168,6 +175,10 @@ enum Place {
 }
 
 impl Place {
+    fn find() -> Result<Self> {
+        crate::agent::desk::around().map_or_else(|| care::open_home().map(Self::Outside), |desk| Ok(Self::Inside(desk)))
+    }
+
     fn home(&self) -> Result<&Rc<Home>> {
         match self {
             Self::Outside(home) => Ok(home),
@@ -185,9 +196,9 @@ pub fn main() -> ExitCode {
         #[cfg(linux_sandbox)]
         Some("__warden") => return crate::sandbox::warden_main(),
         Some("__convert") => return crate::convert::convert_main(&words.next().unwrap_or_default()),
-        Some("__job") => in_runtime(crate::cluster::node::main(words.next().unwrap_or_default().into())),
-        Some("__task") => in_runtime(ordered::run()),
-        Some("__scenario") => in_runtime(async {
+        Some("__task") => in_runtime(ordered::run),
+        Some("__job") => in_runtime(|| crate::cluster::node::main(words.next().unwrap_or_default().into())),
+        Some("__scenario") => in_runtime(async || {
             let verdict = crate::harness::play::main(
                 words.next().as_deref() == Some("narrate"),
                 words.next(),
@@ -196,9 +207,15 @@ pub fn main() -> ExitCode {
             .await;
             output::print([serde_json::json!(verdict)]).map(|()| 0)
         }),
-        _ => in_runtime(dispatch(
-            Cli::try_parse().unwrap_or_else(|error| manual::command().try_get_matches().err().unwrap_or(error).exit()),
-        )),
+        Some("--task-dir") if let Some(direct) = Direct::alone() => {
+            in_runtime(async || direct.run(&Place::find()?).await)
+        }
+        _ => in_runtime(|| {
+            dispatch(
+                Cli::try_parse()
+                    .unwrap_or_else(|error| manual::command().try_get_matches().err().unwrap_or(error).exit()),
+            )
+        }),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         output::say(format_args!("eva: {error}"));
@@ -206,7 +223,27 @@ pub fn main() -> ExitCode {
     }))
 }
 
-fn in_runtime(command: impl Future<Output = Result<u8>>) -> Result<u8> {
+impl Direct {
+    fn alone() -> Option<Self> {
+        let matches = <Self as clap::Args>::augment_args(clap::Command::new("eva")).try_get_matches();
+        <Self as clap::FromArgMatches>::from_arg_matches_mut(&mut matches.ok()?).ok()
+    }
+
+    async fn run(self, place: &Place) -> Result<u8> {
+        match self.task_dir {
+            Some(dir) => run::task_dir(place, Some(&dir), self.input, self.flags).await,
+            None => Box::pin(chat::run(place.home()?, self.resume, self.flags)).await,
+        }
+    }
+}
+
+/// Kept apart, each command touches only the stack that it needs itself.
+#[inline(never)]
+fn in_runtime<F: Future<Output = Result<u8>>>(command: impl FnOnce() -> F) -> Result<u8> {
+    run_pinned(std::pin::pin!(command()))
+}
+
+fn run_pinned(command: std::pin::Pin<&mut dyn Future<Output = Result<u8>>>) -> Result<u8> {
     if let Some(level) = std::env::var("EVA_LOG").ok().and_then(|level| level.parse::<tracing::Level>().ok()) {
         tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
     }
@@ -221,7 +258,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
     let (desk, on_terminal) =
         (crate::agent::desk::around(), || std::io::stdin().is_terminal() && std::io::stdout().is_terminal());
     match cli.command {
-        None if cli.task_dir.is_none() && !on_terminal() => {
+        None if cli.direct.task_dir.is_none() && !on_terminal() => {
             return Err(Error::usage(format!(
                 "no task was given, and a conversation needs a terminal\n\n{}",
                 manual::command().render_help()
@@ -233,13 +270,9 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Some(Command::Man { out }) => return manual::man(out),
         _ => {}
     }
-    let place = &match desk {
-        Some(desk) => Place::Inside(desk),
-        None => Place::Outside(care::open_home()?),
-    };
+    let place = &Place::find()?;
     match cli.command {
-        None if cli.task_dir.is_none() => Box::pin(chat::run(place.home()?, cli.resume, cli.flags)).await,
-        None => run::task_dir(place, cli.task_dir.as_deref(), cli.input, cli.flags).await,
+        None => cli.direct.run(place).await,
         Some(Command::Run(arguments)) => run::prompt(place, *arguments).await,
         Some(Command::Map(arguments)) => map::run(place, *arguments).await,
         Some(Command::Wait(arguments)) => wait::run(place, arguments).await,

@@ -42,7 +42,7 @@ pub async fn run() -> Result<u8> {
     let (home, code) = (agent.task.home.clone(), ran.map(|()| state.status.state.exit_code()));
     drop(agent);
     if let Some(to) = home.config.notify.clone().filter(|_| unheard) {
-        Notice { to, message: Message::of(&state.dir.to_string_lossy(), &state) }.insist(home, 6).await;
+        Box::pin(Notice { to, message: Message::of(&state.dir.to_string_lossy(), &state) }.insist(home, 6)).await;
     }
     code
 }

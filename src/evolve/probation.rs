@@ -33,7 +33,7 @@ const LEAST_FOR_COST: usize = 5;
 pub async fn review(home: &Rc<Home>, task: &Task) -> Option<String> {
     let text = judge(home, &task.state())
         .unwrap_or_else(|error| Some(format!("the latest change could not be reviewed: {error}")))?;
-    super::notify(home, "failed", text.clone()).await;
+    Box::pin(super::notify(home, "failed", text.clone())).await;
     Some(text)
 }
 

@@ -6,6 +6,7 @@ mod tree;
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -59,7 +60,7 @@ impl Store {
         self.folder.join(hex::encode(digest.0))
     }
 
-    /// Every copy, and every draft that a crash has left.
+    /// Every copy, and whatever else is there.
     pub fn files(&self) -> impl Iterator<Item = (Option<Digest>, PathBuf)> {
         let named = |path: PathBuf| {
             let digest = path.file_name().and_then(|name| hex::FromHex::from_hex(name.as_encoded_bytes()).ok());
@@ -73,11 +74,11 @@ impl Store {
         let path = self.path(digest);
         let masked = self.secrets.occur_in_bytes(bytes).then(|| rewrite(bytes, |text| self.secrets.mask(text).into()));
         let bytes = masked.as_deref().unwrap_or(bytes);
-        // A loss of power can leave a copy short.
+        // A crash can leave a copy short, and whoever writes it at the same time writes the same.
         if !path.metadata().is_ok_and(|found| found.len() == bytes.len() as u64) {
-            let mut draft = tempfile::NamedTempFile::new_in(&self.folder).at(&self.folder)?;
-            draft.write_all(bytes).at(&self.folder)?;
-            draft.persist(&path).at(&path)?;
+            let mut file =
+                File::options().write(true).create(true).truncate(false).mode(0o600).open(&path).at(&path)?;
+            file.write_all(bytes).and_then(|()| file.set_len(bytes.len() as u64)).at(&path)?;
             self.unsynced.borrow_mut().push(path);
         }
         Ok(digest)

@@ -122,11 +122,15 @@ impl Tree {
 
     /// In the order of their paths.
     pub fn changes<'a>(&'a self, after: &'a Self) -> Vec<Change<'a>> {
-        let had = self.iter().map(|(path, node)| Change { path, before: Some(node), after: after.get(path) });
-        let new = after.iter().filter(|(path, _)| self.get(path).is_none());
-        let new = new.map(|(path, node)| Change { path, before: None, after: Some(node) });
-        let mut changes: Vec<_> = had.chain(new).filter(|change| change.before != change.after).collect();
-        changes.sort_by_key(|change| change.path.as_os_str());
+        let (mut changes, mut later) = (Vec::new(), after.0.iter().peekable());
+        let added =
+            |(path, node): (&'a OsString, &Node)| Change { path: path.as_ref(), before: None, after: Some(*node) };
+        for (path, node) in &self.0 {
+            changes.extend(std::iter::from_fn(|| later.next_if(|(theirs, _)| *theirs < path)).map(added));
+            let after = later.next_if(|(theirs, _)| *theirs == path).map(|(_, node)| *node);
+            changes.extend((after != Some(*node)).then(|| Change { path: path.as_ref(), before: Some(*node), after }));
+        }
+        changes.extend(later.map(added));
         changes
     }
 

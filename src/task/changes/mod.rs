@@ -127,13 +127,13 @@ impl Changes {
     /// Where somebody has changed a file between two runs, only the later run's change stands.
     fn add(&mut self, home: &Home, state: &State, before: &Tree, after: &Tree) {
         let began = open_file(home, &state.origin.id).metadata().and_then(|found| found.modified()).ok();
-        let known: HashSet<_> = before.iter().map(|(_, node)| node.digest).collect();
+        let known = std::cell::LazyCell::new(|| before.iter().map(|(_, node)| node.digest).collect::<HashSet<_>>());
         for change in before.changes(after) {
             let born =
                 || state.origin.workspace.join(change.path).symlink_metadata().and_then(|found| found.created()).ok();
             if change.before.is_none()
-                && change.after.is_some_and(|node| !known.contains(&node.digest) && !node.kind().is_dir())
                 && born().zip(began).is_some_and(|(born, began)| born < began)
+                && change.after.is_some_and(|node| !node.kind().is_dir() && !known.contains(&node.digest))
             {
                 self.doubts.older.insert(change.path.to_string_lossy().into());
             }

@@ -12,10 +12,12 @@ use crate::store::{Node, Store, Tree};
 use crate::task::state::State;
 use crate::walk;
 
+/// Fewer are not worth a thread.
+const MANY: usize = 2000;
 const MOST_ENTRIES: usize = 200_000;
 
 /// Leaves out what is git's or eva's own.
-fn entries<'a>(home: &'a Home, state: &'a State) -> impl Iterator<Item = (OsString, Metadata)> + 'a {
+fn entries(home: &Home, state: &State, most: usize) -> Vec<(OsString, Metadata)> {
     let workspace = &state.origin.workspace;
     let wanted = move |entry: &walkdir::DirEntry| match entry.file_type() {
         _ if entry.file_name() == ".git" => false,
@@ -28,10 +30,25 @@ fn entries<'a>(home: &'a Home, state: &'a State) -> impl Iterator<Item = (OsStri
         kind => kind.is_file() || kind.is_symlink(),
     };
     let start = workspace.as_os_str().len() + usize::from(workspace.parent().is_some());
-    walk::unignored(workspace, wanted).skip(1).filter_map(move |entry| {
-        let inner: &OsStr =
-            std::os::unix::ffi::OsStrExt::from_bytes(&entry.path().as_os_str().as_encoded_bytes()[start..]);
-        Some((inner.into(), entry.path().symlink_metadata().ok()?))
+    let mut paths: Vec<_> =
+        walk::unignored(workspace, wanted).skip(1).take(most).map(|entry| entry.into_path().into_os_string()).collect();
+    paths.sort_unstable();
+    let look_at = |paths: &[OsString]| {
+        let inner = |path: &OsString| {
+            <OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&path.as_encoded_bytes()[start..]).to_owned()
+        };
+        Vec::from_iter(paths.iter().filter_map(|path| Some((inner(path), Path::new(path).symlink_metadata().ok()?))))
+    };
+    if paths.len() < MANY {
+        return look_at(&paths);
+    }
+    let share = paths.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from)).max(MANY);
+    std::thread::scope(|scope| {
+        let parts: Vec<_> = paths.chunks(share).map(|paths| scope.spawn(|| look_at(paths))).collect();
+        parts
+            .into_iter()
+            .flat_map(|part| part.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     })
 }
 
@@ -59,27 +76,27 @@ fn note(
 
 /// Refuses a workspace that is past a limit, before it copies anything.
 pub fn before(home: &Home, store: &Store, state: &State, known: &Tree) -> Result<Tree> {
-    let (limit, mut bytes, mut found) = (home.config.record_limit.0, 0, Vec::new());
+    let limit = home.config.record_limit.0;
     if limit == 0 {
         return Err(Error::fault("`record_limit` is 0 in config.toml"));
     }
-    for entry in entries(home, state) {
-        bytes += if entry.1.is_file() { entry.1.len() } else { 0 };
-        found.push(entry);
-        let passed = match (bytes > limit, found.len() > MOST_ENTRIES) {
-            (true, _) => format!("{} (`record_limit` in config.toml)", ByteSize(limit).display().si()),
-            (_, true) => format!("{MOST_ENTRIES} files"),
-            _ => continue,
-        };
-        return Err(Error::fault(format!("the workspace has more than {passed} that no .gitignore leaves out")));
-    }
-    note(store, &state.origin.workspace, found, known, u64::MAX)
+    let found = entries(home, state, MOST_ENTRIES + 1);
+    let bytes: u64 = found.iter().filter(|(_, found)| found.is_file()).map(|(_, found)| found.len()).sum();
+    let passed = match (bytes > limit, found.len() > MOST_ENTRIES) {
+        (true, _) => format!("{} (`record_limit` in config.toml)", ByteSize(limit).display().si()),
+        (_, true) => format!("{MOST_ENTRIES} files"),
+        _ => return note(store, &state.origin.workspace, found, known, u64::MAX),
+    };
+    Err(Error::fault(format!("the workspace has more than {passed} that no .gitignore leaves out")))
 }
 
 /// A file that a changed rule hides was not deleted, and one that it shows was not made.
 pub fn after(home: &Home, store: &Store, state: &State, before: &Tree) -> Result<Tree> {
     let (workspace, room) = (&state.origin.workspace, home.config.record_limit.0);
-    let mut after = note(store, workspace, entries(home, state).collect(), before, room)?;
+    let mut after = note(store, workspace, entries(home, state, usize::MAX), before, room)?;
+    if after == *before {
+        return Ok(after);
+    }
     let still_there = |path: &Path| {
         let whole = workspace.join(path);
         let found = whole.symlink_metadata().ok()?;
