@@ -20,6 +20,8 @@ use crate::task::{Task, mail};
 /// What has become of a child in one job.
 pub enum Fate {
     Ended(Box<Result<Report>>),
+    /// Its job has ended first, and it is not to be tried again.
+    Failed(String),
     /// It has used up its share of the budget.
     Hungry(Box<Report>),
     /// No further share is to be had.
@@ -188,11 +190,7 @@ impl Job {
             let counts = id.is_some() || self.begun.is_empty() || self.cut_short.contains(&dir);
             fates.push((
                 dir,
-                if is_final {
-                    Fate::Ended(Err(Error::fault(&reason)).into())
-                } else {
-                    Fate::Lost { reason: reason.clone(), counts }
-                },
+                if is_final { Fate::Failed(reason.clone()) } else { Fate::Lost { reason: reason.clone(), counts } },
             ));
         }
         // A crash between the record and the refund leaves too much booked, never too little.

@@ -78,15 +78,16 @@ fn help_completions_and_man_pages_need_no_home() {
 
 #[test]
 fn a_task_can_neither_speak_for_a_neighbours_caller_nor_hide_files_nor_bend_a_report() {
-    let world = World::new();
-    let _model = world.model([say("ok")]);
-    world.eva(&["--task-dir", "jobs/other", "--input", "Go"]);
-    let outside = put(world.root.join("outside"), "kept");
-    let command = "echo x > jobs/other/reply.txt; mkdir src; cp jobs/other/{input.txt,output.txt,status.json} src; ln -s ../outside page";
-    world.results([shell(command), call("write", json!({"path": "jobs/other/reply.txt", "content": "x"}))], &[]);
-    assert!(!world.work.join("jobs/other/reply.txt").exists() || world.status()["sandbox"] == "landlock");
-    assert_has(&world.eva(&["diff", world.dir(), "--stat"]).stdout, &["src/input.txt"]);
-    world.eva(&["report", world.dir(), "--out", "page"]);
-    assert!(read(outside) == "kept" && read(world.work.join("page")).contains("Denials"));
-    assert_eq!(world.events("/tool/denied").len(), 1);
+    for world in World::at_each_level().take(2) {
+        let _model = world.model([say("ok")]);
+        world.eva(&["--task-dir", "jobs/other", "--input", "Go"]);
+        let outside = put(world.root.join("outside"), "kept");
+        let command = "echo x > jobs/other/reply.txt; mkdir src; cp jobs/other/{input.txt,output.txt,status.json} src; ln -s ../outside page";
+        world.results([shell(command), call("write", json!({"path": "jobs/other/reply.txt", "content": "x"}))], &[]);
+        assert!(!world.work.join("jobs/other/reply.txt").exists() || world.status()["sandbox"] == "landlock");
+        assert_has(&world.eva(&["diff", world.dir(), "--stat"]).stdout, &["src/input.txt"]);
+        world.eva(&["report", world.dir(), "--out", "page"]);
+        assert!(read(outside) == "kept" && read(world.work.join("page")).contains("Denials"));
+        assert_eq!(world.events("/tool/denied").len(), 1);
+    }
 }
