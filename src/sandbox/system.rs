@@ -32,7 +32,7 @@ const PLAIN_VARIABLES: &str = "PATH HOME USER LOGNAME LANG LANGUAGE TZ XDG_CONFI
 /// Nothing may wait for a person. bash looks the user up at each start unless `SHELL` is set.
 const UNATTENDED: &str = "TERM=dumb NO_COLOR=1 PAGER=cat GIT_PAGER=cat EDITOR=false VISUAL=false GIT_EDITOR=true \
     GIT_TERMINAL_PROMPT=0 DEBIAN_FRONTEND=noninteractive SHELL=/bin/bash npm_config_update_notifier=false \
-    TAR_OPTIONS=--no-same-owner PATH=/usr/local/bin:/usr/bin:/bin";
+    PIP_DISABLE_PIP_VERSION_CHECK=1 TAR_OPTIONS=--no-same-owner PATH=/usr/local/bin:/usr/bin:/bin";
 
 /// Tells `eva` in a sandbox where to reach the agent around it.
 pub const DESK_VARIABLE: &str = "EVA_DESK";

@@ -20,7 +20,7 @@ const MOST_ENTRIES: usize = 200_000;
 fn entries(home: &Home, state: &State, most: usize) -> Vec<(OsString, Metadata)> {
     let workspace = &state.origin.workspace;
     let wanted = move |entry: &walkdir::DirEntry| match entry.file_type() {
-        _ if entry.file_name() == ".git" => false,
+        _ if entry.file_name() == ".git" || entry.file_name() == ".eva-set-aside" => false,
         kind if kind.is_dir() => {
             let path = entry.path();
             path != home.path
