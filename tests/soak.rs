@@ -111,8 +111,13 @@ fn nothing_is_lost_doubled_or_left_running() {
         assert!(ended.elapsed() < Duration::from_secs(180), "{}", world.eva(&["top"]).stdout);
         std::thread::sleep(Duration::from_secs(1));
     }
-    let answers =
-        world.rows(&["ls"]).into_iter().map(|row| read(format!("{}/result.txt", row["dir"].as_str().unwrap())));
+    std::thread::sleep(Duration::from_secs(1));
+    // A task that was killed before it had a status.json has done nothing, and another has taken its place.
+    let answers = world
+        .rows(&["ls"])
+        .into_iter()
+        .filter(|row| row["state"] == "done")
+        .map(|row| read(format!("{}/result.txt", row["dir"].as_str().unwrap())));
     let answers: Vec<_> = answers.filter(|answer| !answer.ends_with("items are done")).collect();
     let was_cut: BTreeMap<_, _> = answers.iter().map(|answer| answer.split_once(' ').unwrap()).collect();
     assert!(answers.len() == expected.len() && was_cut.keys().eq(expected.iter()));

@@ -11,7 +11,7 @@ use super::queue::Line;
 use super::work::Job;
 use crate::error::{Error, Kind, Result};
 use crate::folder::Folder;
-use crate::gate::Usage;
+
 use crate::task::family::as_ended;
 use crate::task::launch::is_interruption;
 use crate::task::launch::{LET_GO, Order, Process, Report};
@@ -22,6 +22,9 @@ use crate::task::{dir, index, mail, remote};
 
 /// How often the spend of a running task is added to the day's.
 const SPEND_POLL: Duration = Duration::from_secs(2);
+
+/// Of a task that is done by its journal, so that its directory says so too.
+const MOST_RERUNS: u32 = 3;
 
 pub enum Outcome {
     /// `name` tells it from the task's other endings.
@@ -44,7 +47,7 @@ pub async fn attend(shared: &Shared, line: &Rc<Line>, job: &Job, launch: Launch)
 }
 
 async fn follow(shared: &Shared, line: &Rc<Line>, job: &Job, launch: Launch) -> Result<Outcome> {
-    let (home, mut began) = (&shared.home, None);
+    let (home, mut began, mut reruns) = (&shared.home, None, 0..MOST_RERUNS);
     loop {
         let state = index::find(home, &job.dir).ok().map(|id| index::observe(home, &id)).transpose()?;
         if let Some(state) = &state {
@@ -60,7 +63,9 @@ async fn follow(shared: &Shared, line: &Rc<Line>, job: &Job, launch: Launch) -> 
                 Phase::Stopped if state.error.as_deref().is_some_and(is_interruption) => false,
                 Phase::Interrupted => began.is_some(),
                 // A kill may have come between the journal's ending and the files.
-                Phase::Done => began.is_some() || job.dir.join(dir::RESULT).exists(),
+                Phase::Done => {
+                    status_in(&job.dir).is_some_and(|status| status.state == Phase::Done) || reruns.next().is_none()
+                }
                 Phase::Waiting if began.is_none() && is_answered(shared, state)? => false,
                 Phase::Waiting if !is_news => return Ok(Outcome::Parked),
                 _ => is_news || began.is_some(),
@@ -111,7 +116,7 @@ async fn run(shared: &Shared, launch: Launch, spell: &Spell) -> Result<()> {
     if let Ok(Report { status: Status { usage: mut counted, ref id, .. }, .. }) = accepted {
         spell.follow(shared.home.task_journal(id));
         let mut count = || {
-            let usage = usage_in(&dir).unwrap_or(counted);
+            let usage = status_in(&dir).map_or(counted, |status| status.usage);
             shared.spend(usage.beyond(std::mem::replace(&mut counted, usage)));
         };
         loop {
@@ -135,7 +140,7 @@ async fn run(shared: &Shared, launch: Launch, spell: &Spell) -> Result<()> {
 }
 
 /// No agent can write this file, as it lies in the home.
-fn usage_in(dir: &Path) -> Option<Usage> {
+fn status_in(dir: &Path) -> Option<Status> {
     let status = Folder::open(dir).and_then(|folder| folder.read(dir::STATUS)).and_then(std::io::read_to_string);
-    serde_json::from_str::<Status>(&status.ok()?).ok().map(|status| status.usage)
+    serde_json::from_str::<Status>(&status.ok()?).ok()
 }

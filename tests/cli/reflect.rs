@@ -413,3 +413,23 @@ fn the_service_names_the_keys_that_it_would_lack_and_holds_none() {
     );
     assert!(!unit.contains(KEY));
 }
+
+#[test]
+fn a_task_that_is_killed_between_its_journals_ending_and_its_files_gets_them() {
+    let world = World::new();
+
+    let (held, locked) = (world.home.join("journal/home.jsonl"), std::sync::Arc::new(std::sync::Mutex::new(None)));
+    let lock = locked.clone();
+    // An ending is announced before its files are written, so this lock holds the task just there.
+    let _model = world.scripted(move |_| {
+        *lock.lock().unwrap() = Some(std::fs::File::open(&held).inspect(|file| file.lock().unwrap()));
+        say("ok")
+    });
+    world.trigger("t.lua", "INTERVAL = '1h'\nfunction check() return 'Go' end\nfunction on_done(ending) print('ended ' .. ending.state) end");
+    let reflect = world.reflect(&[]);
+    until(|| world.sh("cat ../home/journal/1*.jsonl || true").contains("\"result\":\"ok\""));
+    world.sh(&format!("kill -9 $(cat /proc/{}/task/*/children)", reflect.process.0.id()));
+    locked.lock().unwrap().take();
+    reflect.until_said("ended done", 1);
+    assert_eq!((world.sh("cat ../home/tasks/*/result.txt"), world.states()), ("ok".into(), vec!["done".into()]));
+}
