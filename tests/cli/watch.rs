@@ -112,7 +112,7 @@ fn a_file_whose_task_fails_is_set_aside_alone_and_can_come_again() {
     drop(reflect);
     let reflect = world.reflect(&[]);
     world.sh("echo 1 > inbox/other");
-    reflect.until_said("is done", 1);
+    until(|| world.states() == ["unverified", "done", "done"]);
     assert_eq!(model.count(), 3);
     world.sh("echo 1 > inbox/bad");
     reflect.until_said("dead letter", 1);

@@ -21,7 +21,11 @@ def state(job):
 
 
 def named():
-    return [job for job in root.glob("eva-*") if job.suffix and job.stem in options.get("--name", "").split(",")]
+    return [
+        job
+        for job in root.glob("eva-*")
+        if job.suffix and job.stem in options.get("--name", "").split(",")
+    ]
 
 
 def sbatch():
@@ -30,7 +34,9 @@ def sbatch():
     count = int(options["--array"].split("-")[1]) + 1
     if options.get("--partition") == "absent":
         sys.exit("sbatch: error: invalid partition specified: absent")
-    if count + sum(state(job) == "RUNNING" for job in root.glob("eva-*")) > int(os.environ.get("MOST_JOBS", "99")):
+    if count + sum(state(job) == "RUNNING" for job in root.glob("eva-*")) > int(
+        os.environ.get("MOST_JOBS", "99")
+    ):
         sys.exit("sbatch: error: QOSMaxSubmitJobPerUserLimit")
     script = sys.stdin.read().replace(os.environ.get("UNSEEN", "\0"), "/no/such/folder")
     for index in range(count):
@@ -38,9 +44,15 @@ def sbatch():
         job.mkdir()
         (job / "script").write_text(script)
         (job / "state").touch()
-        variables = {**os.environ, "SLURM_ARRAY_TASK_ID": str(index), "SLURMD_NODENAME": "n1"}
+        variables = {
+            **os.environ,
+            "SLURM_ARRAY_TASK_ID": str(index),
+            "SLURMD_NODENAME": "n1",
+        }
         quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
-        subprocess.Popen(["sh", "-c", RUN], cwd=job, env=variables, start_new_session=True, **quiet)
+        subprocess.Popen(
+            ["sh", "-c", RUN], cwd=job, env=variables, start_new_session=True, **quiet
+        )
 
 
 def squeue():
