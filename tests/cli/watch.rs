@@ -65,7 +65,8 @@ fn a_change_that_raises_no_event_is_found() {
     let _reflect = world.reflect(&[]);
     model.until_asked("a=1");
     world.sh("echo -n 2 > ../outside");
-    model.until_asked("a=2");
+    // The time between two looks grows with what the last one took, and so with the machine's load.
+    within(300, || model.tasks().concat().contains("a=2"));
 }
 
 #[test]

@@ -37,10 +37,15 @@ pub fn read(path: impl AsRef<Path>) -> String {
 }
 
 #[track_caller]
-pub fn until(mut condition: impl FnMut() -> bool) {
+pub fn until(condition: impl FnMut() -> bool) {
+    within(30, condition);
+}
+
+#[track_caller]
+pub fn within(seconds: u64, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
-        assert!(began.elapsed() < Duration::from_secs(30), "still false after 30 s");
+        assert!(began.elapsed() < Duration::from_secs(seconds), "still false after {seconds} s");
         std::thread::sleep(Duration::from_millis(2));
     }
 }
