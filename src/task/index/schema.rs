@@ -8,13 +8,14 @@ use crate::error::Result;
 use crate::home::Home;
 use crate::home::database::{lock, open_or_create};
 
-const VERSION: i64 = 3;
+const VERSION: i64 = 4;
 const SCHEMA: &str = "
     CREATE TABLE cursor (offset INTEGER NOT NULL, hash TEXT NOT NULL);
     CREATE TABLE tasks (id TEXT PRIMARY KEY, dir TEXT, state TEXT, time TEXT, parent TEXT, trigger TEXT, backstage INTEGER) WITHOUT ROWID;
     CREATE INDEX open_tasks ON tasks (state) WHERE state IN ('running', 'waiting');
     CREATE INDEX families ON tasks (parent, backstage);
     CREATE TABLE listing (id TEXT PRIMARY KEY, running INTEGER, line TEXT, json TEXT) WITHOUT ROWID;
+    CREATE INDEX lines ON listing (id, running, line);
     CREATE TABLE feedback (task TEXT PRIMARY KEY, time TEXT, job TEXT, counts INTEGER, json TEXT) WITHOUT ROWID;
     CREATE INDEX endings ON feedback (time);
     CREATE INDEX jobs ON feedback (job, time);
