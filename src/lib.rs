@@ -1,5 +1,7 @@
 //! eva runs LLM agents when nobody is watching. Each group of modules depends only on those below it.
 
+#![cfg_attr(not(linux_sandbox), allow(dead_code, reason = "some parts serve only the sandbox"))]
+
 pub mod cli;
 
 mod care;
