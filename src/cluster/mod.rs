@@ -10,7 +10,7 @@ mod watch;
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
@@ -19,6 +19,9 @@ use self::job::{Fate, Job};
 use self::order::{Lease, Spool};
 pub use self::slurm::check;
 use crate::error::{Error, Result};
+use crate::folder::entries;
+use crate::home::Home;
+use crate::journal::relay::Relay;
 use crate::store::Digest;
 use crate::task::event::Event;
 use crate::task::launch::{Report, allow_open_files};
@@ -106,7 +109,8 @@ fn terms(task: &Task) -> Digest {
 impl<'a> Cluster<'a> {
     pub async fn open(task: &'a Task, local: &'a Local<'a>, pinned: Vec<(String, String)>) -> Result<Self> {
         check(&task.home)?;
-        if task.state().jobs.open.values().any(|job| job.terms != terms(task)) {
+        let terms = terms(task);
+        if task.state().jobs.open.values().any(|job| job.terms != terms) {
             recall(task).await?;
         }
         let (spool, (unended, ready, hungry, sharing, waiters, own_batches)) = (Spool::open(task)?, Default::default());
@@ -182,15 +186,20 @@ pub async fn recall(task: &Task) -> Result<()> {
 }
 
 /// A directory is about to get a new task, whose children must not meet those of the last.
-pub fn abandon(home: &crate::home::Home, dir: &std::path::Path) -> Result<()> {
-    for batch in crate::folder::entries(&dir.join(order::SPOOL)).filter(|batch| batch.is_dir()) {
-        crate::folder::entries(&batch).try_for_each(|job| crate::journal::relay::Relay::new(job, "").fence())?;
-        let (home, name) = (
-            home.env.iter().map(|(name, value)| (name.to_owned(), value.to_owned())),
-            batch.file_name().unwrap_or_default().display(),
-        );
-        let _ = std::process::Command::new("scancel").arg(format!("--name=eva-{name}")).envs(home).output();
+pub fn abandon(home: &Home, dir: &Path) -> Result<()> {
+    let batches: Vec<_> = entries(&dir.join(order::SPOOL)).filter(|batch| batch.is_dir()).collect();
+    if batches.is_empty() {
+        return Ok(());
     }
+    batches.iter().flat_map(|batch| entries(batch)).try_for_each(|job| Relay::new(job, "").fence())?;
+    // An agent may have made those folders, so only the journal can name what is cancelled.
+    let open =
+        index::find(home, dir).and_then(|id| State::of(home, &id)).map(|last| last.jobs.open).unwrap_or_default();
+    open.keys()
+        .map(|id| &id.batch)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .for_each(|batch| slurm::cancel_blocking(home, batch));
     Ok(())
 }
 

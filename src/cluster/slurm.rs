@@ -39,10 +39,15 @@ impl Queued {
 }
 
 /// Each gets the home's variables, which is how keys reach a job.
-async fn call(home: &Home, program: &str, arguments: &[String], input: &str) -> Result<String> {
+fn command(home: &Home, program: &str, arguments: &[String]) -> std::process::Command {
     let is_filter = |name: &str| name.starts_with("SQUEUE_") || name.starts_with("SCANCEL_");
-    let mut command = tokio::process::Command::new(program);
+    let mut command = std::process::Command::new(program);
     command.args(arguments).env_clear().envs(home.env.iter().filter(|(name, _)| !is_filter(name))).current_dir("/");
+    command
+}
+
+async fn call(home: &Home, program: &str, arguments: &[String], input: &str) -> Result<String> {
+    let mut command = tokio::process::Command::from(command(home, program, arguments));
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
     let cure = "run eva on a machine that can submit jobs, with Slurm's commands on PATH";
     let mut child = child.map_err(|error| Error::usage(format!("{program} cannot be run: {error}")).hint(cure))?;
@@ -116,4 +121,8 @@ pub async fn queue(home: &Home, batches: impl Iterator<Item = &str>) -> Result<B
 /// `which` is a job's id or `--name=NAME`. One that is missed finds its fence when it starts.
 pub async fn cancel(home: &Home, which: String) {
     let _ = call(home, "scancel", &[which], "").await;
+}
+
+pub fn cancel_blocking(home: &Home, batch: &str) {
+    let _ = command(home, "scancel", &[format!("--name=eva-{batch}")]).output();
 }

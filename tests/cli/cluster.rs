@@ -247,3 +247,15 @@ fn a_job_keeps_its_child_to_itself_until_a_new_map_takes_the_directory() {
     until(|| world.sh("ls -A ../nodes/*").is_empty());
     assert_eq!(model.count(), 5);
 }
+
+#[test]
+fn only_the_jobs_in_a_directorys_own_journal_are_cancelled_for_its_new_task() {
+    let world = World::new().with_slurm("");
+    let (_model, running) = world.start_hanging(&["hang"]);
+    drop(running);
+    world.sh("mkdir -p ../other/.slurm/$(basename ../task/.slurm/*/); rm ../bin/scancel; printf '#!/bin/sh\\necho $1 >> %s/cancelled' $PWD > ../bin/scancel; chmod +x ../bin/scancel");
+    for (dir, calls) in [("../other", 0), (world.dir(), 1)] {
+        assert_eq!(world.eva(&["--task-dir", dir, "--input", "Go", "--again"]).code, 0);
+        assert_eq!(read(world.work.join("cancelled")).lines().count(), calls);
+    }
+}
