@@ -91,6 +91,11 @@ pub fn seconds() -> f64 {
     since_epoch().as_secs_f64()
 }
 
+/// The same for a time in RFC 3339.
+pub fn seconds_of(time: &str) -> Option<f64> {
+    Some(time.parse::<jiff::Timestamp>().ok()?.as_duration().as_secs_f64())
+}
+
 /// A name that sorts by age: the time in milliseconds, then 32 random bits.
 pub fn new_id() -> String {
     let millis = since_epoch().as_millis();

@@ -70,8 +70,7 @@ pub fn verify(home: &Home, mut earlier_head: Option<&str>) -> Result<Audit> {
             audit.problems.push(format!("task {id} is missing from the home's journal"));
         }
     }
-    let books = crate::folder::entries(&home.path.join("triggers"));
-    let books = books.filter(|path| path.extension().is_some_and(|ending| ending == "jsonl"));
+    let books = crate::folder::with_extension(&home.path.join("triggers"), "jsonl");
     let books =
         books.chain([home.memory_journal(), home.evolve_journal()].into_iter().filter(|journal| journal.exists()));
     audit.problems.extend(books.filter_map(|path| Some(verify_task(&path, None).err()?.to_string())));

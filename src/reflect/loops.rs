@@ -67,7 +67,7 @@ impl Spell {
         let mut reader = Reader::open(journal)?;
         reader.skip_to(position.clone())?;
         while let Some(Record { time, event, .. }) = reader.next()? {
-            let time = time.parse().map_or(0.0, |time: jiff::Timestamp| time.as_duration().as_secs_f64());
+            let time = crate::units::seconds_of(&time).unwrap_or(0.0);
             match event {
                 Event::ToolRequested(call) if time >= self.began - LAG => {
                     self.note(time, Some((&call.name, &call.arguments)))

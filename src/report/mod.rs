@@ -106,7 +106,7 @@ fn keep<T>(list: &mut Vec<T>, item: T) {
 
 impl Member {
     fn see(&mut self, Record { time, event, .. }: Record) {
-        let now = time.parse().map_or(self.life[1], |time: jiff::Timestamp| time.as_duration().as_secs_f64());
+        let now = crate::units::seconds_of(&time).unwrap_or(self.life[1]);
         (self.life[1], self.state) = (now, phase_after(&event).unwrap_or(self.state));
         account::lines(&event, false).into_iter().for_each(|lines| {
             keep(&mut self.account, clip(&lines.replace(account::ROUND_END, ""), 2000, "cut").into())

@@ -146,5 +146,5 @@ pub fn idle(home: &Home, now: f64) -> Result<f64> {
         return Ok(0.0);
     }
     let seen: String = database.connection.query_row("SELECT seen FROM person", [], |row| row.get(0))?;
-    Ok((now - seen.parse().map_or(0.0, |time: jiff::Timestamp| time.as_duration().as_secs_f64())).max(0.0))
+    Ok((now - crate::units::seconds_of(&seen).unwrap_or(0.0)).max(0.0))
 }
